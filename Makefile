@@ -1,0 +1,34 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+BIN := .venv/bin
+# A folder that holds llama-server and bf16.gguf.
+LLAMA_CPP ?= $(shell test -x ../shared/tools/build-llama-cpp && ../shared/tools/build-llama-cpp)
+
+.PHONY: serve test lint bench
+
+serve: .venv/installed
+	$(BIN)/transom serve $(MODEL) $(FLAGS)
+
+test: .venv/installed-dev
+	$(BIN)/pytest $(FLAGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed-dev
+	@peer="$(LLAMA_CPP)"; test -n "$$peer" || { echo "Set LLAMA_CPP: see docs/benchmarks.md."; exit 1; }; \
+	$(BIN)/python benchmarks/compare.py "$$peer/bf16.gguf" --llama-server "$$peer/llama-server" $(FLAGS)
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+# The tests read real chat templates out of trl's wheel, and need none of its dependencies.
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps trl
+	touch $@

@@ -1,0 +1,92 @@
+"""The workloads, as streamed completions of token ids from real prose."""
+
+import asyncio
+import json
+import random
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from pydoc_data.topics import topics
+
+import aiohttp
+
+PROSE = "\n\n".join(dict.fromkeys(topics.values()))  # the Python language reference, which ships with Python
+_GEMMA_SAMPLING = {"temperature": 1.0, "top_k": 64, "top_p": 0.95, "min_p": 0.0}
+
+
+class Client:
+    """Equal seeds give each server the same prompts."""
+
+    def __init__(self, session: aiohttp.ClientSession, prose_ids: list[int], seed: int) -> None:
+        self.random = random.Random(seed)
+        self._session = session
+        self._bos, *self._prose = prose_ids
+
+    def passage(self, length: int) -> list[int]:
+        start = self.random.randrange(len(self._prose) - length)
+        return self._prose[start : start + length]
+
+    def prompt(self, length: int) -> list[int]:
+        """A random token comes first, so that no two prompts share a prefix."""
+        return [self._bos, self.random.randrange(1000, 30_000), *self.passage(length - 2)]
+
+    async def complete(self, prompt: list[int], tokens: int) -> None:
+        body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, **_GEMMA_SAMPLING}
+        usage = {}
+        async with self._session.post(
+            "/v1/completions", json=body | {"stream": True, "stream_options": {"include_usage": True}}
+        ) as response:
+            response.raise_for_status()
+            async for line in response.content:
+                if b'"completion_tokens"' in line:
+                    usage = json.loads(line.removeprefix(b"data: "))["usage"]
+        if (usage.get("prompt_tokens"), usage.get("completion_tokens")) != (len(prompt), tokens):
+            raise RuntimeError(f"asked for {len(prompt)} tokens in and {tokens} out, but the usage was {usage}")
+
+    async def timed(self, jobs: list[tuple[list[int], int]], streams: int = 1) -> float:
+        queue = iter(jobs)
+
+        async def work() -> None:
+            for job in queue:
+                await self.complete(*job)
+
+        start = time.perf_counter()
+        await asyncio.gather(*(work() for _ in range(streams)))
+        return time.perf_counter() - start
+
+
+async def one_stream(client: Client) -> float:
+    return 600 / await client.timed([(client.prompt(100), 200) for _ in range(3)])
+
+
+async def chat_mix(client: Client) -> float:
+    jobs = [(client.prompt(client.random.randint(200, 900)), client.random.randint(64, 192)) for _ in range(32)]
+    return sum(tokens for _, tokens in jobs) / await client.timed(jobs, streams=16)
+
+
+async def long_prompt(client: Client) -> float:
+    return 8000 / await client.timed([(client.prompt(8000), 1)])
+
+
+async def follow_up(client: Client) -> float:
+    """A first exchange on a document moves the window past it; then comes a new question, timed to its first token."""
+    seconds = []
+    for _ in range(3):
+        document = client.prompt(3000)
+        await client.complete(document + client.passage(600), 16)
+        seconds.append(await client.timed([(document + client.passage(40), 1)]))
+    return len(seconds) / sum(seconds)
+
+
+@dataclass(frozen=True)
+class Workload:
+    unit: str
+    run: Callable[[Client], Awaitable[float]]
+
+
+WORKLOADS = {
+    "one-stream": Workload("output tokens/s", one_stream),
+    "chat-mix": Workload("output tokens/s", chat_mix),
+    "long-prompt": Workload("prompt tokens/s", long_prompt),
+    "follow-up": Workload("answers/s", follow_up),
+}

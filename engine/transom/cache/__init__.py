@@ -1,0 +1,1 @@
+"""Which pages each sequence holds. Integers only: the bytes are in the runner's arena."""

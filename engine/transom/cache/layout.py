@@ -1,0 +1,71 @@
+"""Every size in the cache. The allocator, the kernels, the metrics and the log all read them here."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from transom.models.spec import LayerSpec
+from transom_kernels.geometry import BLOCK_TOKENS, ceil_div
+
+_PADDING_ALLOWED = 0.05
+
+
+@dataclass(frozen=True)
+class LayerPlace:
+    kind: str
+    window: int  # 0 on a global layer
+    token_bytes: int
+    page_tokens: int
+    offset: int  # in bytes, from the start of a page of its kind
+
+
+class CacheLayout:
+    """A local page holds a run of tokens for all local layers; a global page, for all global ones.
+
+    The two runs are chosen to fill the same bytes, so one pool serves both.
+    """
+
+    def __init__(self, layers: Sequence[LayerSpec], itemsize: int) -> None:
+        self.itemsize = itemsize
+        self.window = max(layer.window or 0 for layer in layers)
+        self.token_bytes = {
+            kind: sum(layer.kv.token_elements * itemsize for layer in layers if layer.kind == kind)
+            for kind in ("local", "global")
+        }
+        self.uniform_token_bytes = sum(
+            layer.kv.heads * (layer.kv.key_width + layer.kv.value_width) * itemsize for layer in layers
+        )
+        self.page_tokens = dict(zip(self.token_bytes, _matching_runs(*self.token_bytes.values()), strict=True))
+        self.layers: list[LayerPlace] = []
+        filled = dict.fromkeys(self.token_bytes, 0)
+        for layer in layers:
+            token_bytes, tokens = layer.kv.token_elements * itemsize, self.page_tokens[layer.kind]
+            self.layers.append(LayerPlace(layer.kind, layer.window or 0, token_bytes, tokens, filled[layer.kind]))
+            filled[layer.kind] += tokens * token_bytes
+        self.page_bytes = max(filled.values())
+
+    def ring_slots(self, tokens_in_flight: int) -> int:
+        """The most local pages that a step of this many tokens can touch."""
+        return ceil_div(self.window + tokens_in_flight - 2, self.page_tokens["local"]) + 1 if self.window else 0
+
+    def pages_for(self, length: int) -> int:
+        """The pages that a sequence needs in order to reach this length."""
+        local = min(ceil_div(length, self.page_tokens["local"]), self.ring_slots(1))
+        return local + (ceil_div(length, self.page_tokens["global"]) if self.token_bytes["global"] else 0)
+
+    def longest_sequence(self, pages: int, limit: int) -> int:
+        """The greatest length, up to `limit`, that fits in this many pages."""
+        return bisect.bisect_right(range(1, limit + 1), pages, key=self.pages_for)
+
+
+def _matching_runs(local_bytes: int, global_bytes: int) -> tuple[int, int]:
+    """The shortest runs of blocks, in tokens, that take nearly equal bytes."""
+    if not (local_bytes and global_bytes):
+        return BLOCK_TOKENS, BLOCK_TOKENS
+    for local_blocks in itertools.count(1):
+        global_blocks = max(1, round(local_blocks * local_bytes / global_bytes))
+        smaller, larger = sorted((local_blocks * local_bytes, global_blocks * global_bytes))
+        if smaller >= larger * (1 - _PADDING_ALLOWED):
+            break
+    return local_blocks * BLOCK_TOKENS, global_blocks * BLOCK_TOKENS

@@ -1,0 +1,55 @@
+"""The memory and cores that this process may use, inside a container or not."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+# Limit, usage, and the part of the usage that is reclaimable file cache: cgroup v2, then v1.
+_MEMORY_FILES = [
+    ("memory.max", "memory.current", ("active_file", "inactive_file")),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
+]
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    rooms = [psutil.virtual_memory().available]
+    for group in _control_groups(root, "memory"):
+        words = _words(group / "memory.stat")
+        statistics = dict(zip(words[::2], words[1::2], strict=True))
+        for limit_file, usage_file, cache_keys in _MEMORY_FILES:
+            match _words(group / limit_file) + _words(group / usage_file):
+                case [limit, usage] if limit.isdecimal():
+                    rooms.append(int(limit) - int(usage) + sum(int(statistics.get(key, 0)) for key in cache_keys))
+    return max(0, min(rooms))
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """Physical cores, since the kernels saturate one. OMP_NUM_THREADS overrides it."""
+    if (chosen := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(chosen):
+        return int(chosen)
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    for group in _control_groups(root, "cpu"):
+        match _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us"):
+            case [quota, period] if quota.isdecimal():
+                limits.append(int(quota) // int(period))
+    return max(1, min(limits))
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's group and those above it; a limit on any of them binds."""
+    for line in _words(root / "proc/self/cgroup"):
+        match line.split(":", 2):
+            case [_, controllers, name] if not controllers or controller in controllers.split(","):
+                group = Path(name.lstrip("/"))
+                yield from (root / "sys/fs/cgroup" / controllers / level for level in (group, *group.parents))
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []

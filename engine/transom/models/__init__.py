@@ -1,0 +1,1 @@
+"""One file for each family, and the layers they share."""

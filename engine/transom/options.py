@@ -1,0 +1,80 @@
+"""The options of `LLM`, which are also flags of `transom serve`."""
+
+import dataclasses
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from transom.errors import StartupError
+from transom.sizes import parse_size
+
+
+def option(default: Any, help: str, parse: Callable[[str], Any] = str, choices: tuple[str, ...] | None = None) -> Any:
+    """A field that the command line turns into a flag."""
+    return dataclasses.field(default=default, metadata={"help": help, "parse": parse, "choices": choices})
+
+
+def flag_name(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def positive(text: str) -> int:
+    if not str(text).isdecimal() or int(text) < 1:
+        raise ValueError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def fraction(text: str) -> float:
+    if not 0 < float(text) <= 1:
+        raise ValueError(f"{text!r} is not above 0 and at most 1")
+    return float(text)
+
+
+def switch(text: str) -> bool:
+    word = str(text).lower()
+    if word not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError(f"{text!r} is neither true nor false")
+    return word in ("1", "true", "yes", "on")
+
+
+def _size(text: str) -> int:
+    return parse_size(str(text))
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    value = json.loads(text) if isinstance(text, str) else text
+    if not isinstance(value, dict):
+        raise ValueError(f"{text!r} is not a JSON object")
+    return value
+
+
+@dataclass
+class Options:
+    """Checks each field, and parses those given as text."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value, choices = getattr(self, field.name), field.metadata["choices"]
+            try:
+                if choices and value not in choices:
+                    raise ValueError(f"{value!r} is not one of {', '.join(choices)}")
+                setattr(self, field.name, field.default if value is None else field.metadata["parse"](value))
+            except ValueError as error:
+                raise StartupError(f"{flag_name(field.name)}: {error}.") from None
+
+
+@dataclass
+class EngineOptions(Options):
+    revision: str | None = option(None, "branch, tag or commit of a hub model")
+    chat_template: str | None = option(None, "a Jinja file to use in place of the model's template")
+    default_chat_template_kwargs: dict[str, Any] | None = option(None, "template variables, as JSON", _json_object)
+    language_model_only: bool = option(False, "load no vision tower (none is ever loaded)", switch)
+    device: str = option("auto", "auto takes a GPU if there is one", choices=("auto", "cpu", "cuda"))
+    dtype: str = option("auto", "of weights and cache; auto is bfloat16", choices=("auto", "bfloat16", "float32"))
+    load_format: str = option("auto", "dummy makes random weights", choices=("auto", "dummy"))
+    kv_cache_memory_bytes: int | None = option(None, "cache size, such as 4GiB (default: from free memory)", _size)
+    gpu_memory_utilization: float = option(0.9, "share of the GPU's memory to use", fraction)
+    max_model_len: int | None = option(None, "context limit (default: the trained one, if it fits)", positive)
+    max_num_seqs: int = option(256, "sequences that may run at once", positive)
+    max_num_batched_tokens: int | None = option(None, "tokens in one step (default: by device)", positive)

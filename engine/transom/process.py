@@ -1,0 +1,87 @@
+"""The engine's own process: `python -m transom.process SOCKET_FD`.
+
+It receives a checkpoint and options, and answers with an `EngineInfo` or a `StartupError`. From then on it takes
+`Orders` and sends an `Update` after each step, and `None` as a heartbeat for as long as it is idle or advancing.
+"""
+
+import contextlib
+import os
+import pickle
+import queue
+import socket
+import sys
+import threading
+import time
+from typing import TYPE_CHECKING, Any
+
+from transom.errors import StartupError
+from transom.wire import HEADER, HEARTBEAT_SECONDS, Update, frame, start_logging
+
+if TYPE_CHECKING:
+    from transom.core import Engine
+
+
+class _Link:
+    def __init__(self, descriptor: int) -> None:
+        self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.idle = False
+        self._socket = socket.socket(fileno=descriptor)
+        self._sending = threading.Lock()
+        threading.Thread(target=self._receive, daemon=True).start()
+
+    def send(self, message: object) -> None:
+        with self._sending, contextlib.suppress(OSError):  # the receiver ends the process
+            self._socket.sendall(frame(message))
+
+    def _receive(self) -> None:
+        try:
+            stream = self._socket.makefile("rb")
+            while True:
+                (size,) = HEADER.unpack(stream.read(HEADER.size))
+                self.inbox.put(pickle.loads(stream.read(size)))
+        finally:  # the server has gone, however it went; do not outlive it, even in the middle of a step
+            os._exit(0)
+
+
+def _beat(link: _Link, engine: "Engine") -> None:
+    blocks_run = 0
+    while True:
+        time.sleep(HEARTBEAT_SECONDS)
+        if link.idle or engine.decoder.blocks_run != blocks_run:
+            blocks_run = engine.decoder.blocks_run
+            link.send(None)
+
+
+def _serve(link: _Link, engine: "Engine") -> None:
+    received = 0
+    while True:
+        link.idle = not engine.busy
+        while link.idle or not link.inbox.empty():
+            orders = link.inbox.get()
+            link.idle = False
+            received += len(orders.add)
+            for request in orders.add:
+                engine.add(request)
+            for request_id in orders.cancel:
+                engine.cancel(request_id)
+        link.send(Update(engine.step(), engine.stats(), received))
+
+
+def main() -> None:
+    link = _Link(int(sys.argv[1]))
+    start_logging()
+    from transom.core import Engine  # slow, so the link is watched first
+
+    try:
+        engine = Engine(*link.inbox.get())
+    except StartupError as error:
+        link.send(error)
+        return
+    engine.warm_up()
+    link.send(engine.info)
+    threading.Thread(target=_beat, args=(link, engine), daemon=True).start()
+    _serve(link, engine)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""From a planned step to tensors, through the model, to tokens."""

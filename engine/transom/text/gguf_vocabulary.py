@@ -1,0 +1,86 @@
+"""Rebuilds a tokenizer from GGUF metadata."""
+
+from pathlib import Path
+from typing import Any
+
+from gguf import TokenType
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+from transom.errors import StartupError
+from transom.loading.gguf_file import GgufFile
+from transom.models.config import Config
+from transom.text.vocabulary import Vocabulary
+
+_LLAMA3_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_LLAMA3_SPLITTERS = ("llama3", "llama-v3", "llama-bpe")
+_NAMED_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+
+
+def gguf_vocabulary(path: Path) -> Vocabulary | None:
+    metadata = GgufFile(path).metadata
+    saved = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+    if "tokens" not in saved:
+        return None
+    pieces = saved["tokens"]
+    kinds = saved.get("token_type") or [TokenType.NORMAL] * len(pieces)
+    named = {
+        name: pieces[saved[f"{key}_token_id"]] for name, key in _NAMED_TOKENS.items() if f"{key}_token_id" in saved
+    }
+    match saved.get("model"):
+        case "llama":
+            tokenizer = _sentencepiece(saved, kinds, named.get("unk_token"), metadata["general.architecture"])
+        case "gpt2":
+            tokenizer = _byte_level(saved)
+        case other:
+            raise StartupError(f"{path} has a tokenizer of type {other!r}, which is not supported; use safetensors.")
+    special = (TokenType.CONTROL, TokenType.UNKNOWN)
+    tokenizer.add_tokens(
+        [
+            AddedToken(piece, special=kind in special, normalized=False)
+            for piece, kind in zip(pieces, kinds, strict=True)
+            if kind in special or kind == TokenType.USER_DEFINED
+        ]
+    )
+    adds_bos = saved.get("add_bos_token", saved["model"] == "llama" or saved.get("pre") in _LLAMA3_SPLITTERS)
+    return Vocabulary(tokenizer, named, adds_bos, metadata.get("tokenizer.chat_template"))
+
+
+def _ids(pieces: list[str]) -> dict[str, int]:
+    return {piece: token for token, piece in enumerate(pieces)}
+
+
+def _sentencepiece(saved: dict[str, Any], kinds: list[int], unknown: str | None, architecture: str) -> Tokenizer:
+    """SentencePiece joins the pair that makes the best-scored piece; as merges, that is every split, best first."""
+    pieces, scores = saved["tokens"], Config(saved).get("scores")
+    ids = _ids(pieces)
+    ordinary = sorted((t for t, kind in enumerate(kinds) if kind == TokenType.NORMAL), key=lambda t: -scores[t])
+    merges = [
+        (piece[:cut], piece[cut:])
+        for piece in map(pieces.__getitem__, ordinary)
+        for cut in range(1, len(piece))
+        if piece[cut:] in ids and piece[:cut] in ids
+    ]
+    tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    encoding = [normalizers.Replace(" ", "▁")]
+    decoding = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    if saved.get("add_space_prefix", architecture == "llama"):
+        encoding.append(normalizers.Prepend("▁"))
+        decoding.append(decoders.Strip(" ", left=1))
+    tokenizer.normalizer, tokenizer.decoder = normalizers.Sequence(encoding), decoders.Sequence(decoding)
+    return tokenizer
+
+
+def _byte_level(saved: dict[str, Any]) -> Tokenizer:
+    splitter = saved.get("pre")
+    llama3 = splitter in _LLAMA3_SPLITTERS
+    if llama3:
+        steps = [pre_tokenizers.Split(Regex(_LLAMA3_WORDS), "isolated")]
+    elif splitter in ("smollm", "gpt-2"):
+        steps = [pre_tokenizers.Digits(individual_digits=True)] if splitter == "smollm" else []
+    else:
+        raise StartupError(f"This GGUF's pre-tokenizer, {splitter!r}, is not supported; use the model's safetensors.")
+    merges = [tuple(merge.split(" ")) for merge in Config(saved).get("merges")]
+    tokenizer = Tokenizer(models.BPE(_ids(saved["tokens"]), merges, ignore_merges=llama3))
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not llama3))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
+    return tokenizer

@@ -1,0 +1,1 @@
+"""Tensor operations, defined in `reference` and tuned in `cpu` and `cuda`. They know no request."""

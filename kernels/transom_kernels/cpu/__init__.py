@@ -1,0 +1,1 @@
+"""numba kernels. Weights and cache keep their type in memory; all arithmetic is float32."""

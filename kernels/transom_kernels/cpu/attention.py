@@ -1,0 +1,214 @@
+"""Paged attention, for prefill and decode alike.
+
+Keys are taken in spans fixed by absolute position. Each span gets a softmax of its own, and spans are merged in
+order. A row's result is therefore the same, bit for bit, however rows are tiled and spans are shared among threads.
+"""
+
+import numpy as np
+from numba import prange
+
+from transom_kernels.cpu.blocks import block_start
+from transom_kernels.cpu.primitives import (
+    Array,
+    at,
+    exp,
+    in_order,
+    largest,
+    parallel,
+    serial,
+    soft_cap,
+    take_ticket,
+    ticket_counter,
+)
+from transom_kernels.cpu.tile import PANEL, multiply
+from transom_kernels.geometry import BLOCK_TOKENS
+
+TILE_QUERIES = 48  # query vectors (tokens times grouped heads) that share each block read
+_SPAN = 128
+_PEAK, _TOTAL = -2, -1  # a partial result is a row of weighted values that ends with these two
+
+
+@serial
+def _softmax(scores: Array, start: int, stop: int, cap: float, partial: Array) -> None:
+    """Turn `scores[start:stop]` into unnormalised weights, and the rest into zeros."""
+    if stop <= start:
+        scores[:] = 0
+        partial[_TOTAL] = 0
+        return
+    visible, count = at(scores, start), stop - start
+    soft_cap(visible, count, cap)
+    peak, total = largest(visible, count), np.float32(0)
+    for i in range(count):
+        visible[i] = exp(visible[i] - peak)
+        total += visible[i]
+    scores[:start] = 0
+    scores[stop:] = 0
+    partial[_PEAK], partial[_TOTAL] = peak, total
+
+
+@serial
+def _attend_span(
+    q: Array,
+    arena: Array,
+    geometry: Array,
+    table: Array,
+    head: int,
+    first: Array,
+    last: Array,
+    span: int,
+    cap: float,
+    partials: Array,
+) -> None:
+    g = geometry[0]
+    origin = span * _SPAN
+    low = max(first.min(), origin) // BLOCK_TOKENS * BLOCK_TOKENS
+    blocks = (min(last.max(), origin + _SPAN - 1) - low) // BLOCK_TOKENS + 1
+    starts = np.empty(blocks, np.int64)
+    for block in range(blocks):
+        starts[block] = block_start(geometry, table, low + block * BLOCK_TOKENS, head)
+
+    scores = np.empty((len(q), _SPAN), np.float32)
+    base, one, stride = at(arena, 0), np.int64(1), scores.shape[1]
+    for block in range(blocks):
+        following = starts[block + 1] if block + 1 < blocks else starts[0] + g.values_offset
+        columns, ahead = at(scores, low - origin + block * BLOCK_TOKENS), following - starts[block]
+        multiply(len(q), at(q, 0), g.key_width, base, at(starts, block), one, g.key_width, ahead, columns, stride)
+
+    group = len(q) // len(first)
+    for row in range(len(q)):
+        start, stop = first[row // group] - origin, last[row // group] + 1 - origin
+        _softmax(scores[row], max(start, 0), min(stop, _SPAN), cap, partials[row])
+
+    weights, depth = at(scores, low - origin), np.int64(BLOCK_TOKENS)
+    for column in range(0, g.value_width, PANEL):
+        values, out = at(base, g.values_offset + column * depth), at(partials, column)
+        multiply(len(q), weights, stride, values, at(starts, 0), blocks, depth, PANEL * depth, out, partials.shape[1])
+
+
+@in_order
+def _merge(merged: Array, partials: Array) -> None:
+    for row in range(len(merged)):
+        old, new = merged[row], partials[row]
+        if new[_TOTAL] == 0:
+            continue
+        peak = max(old[_PEAK], new[_PEAK])
+        keep, add = exp(old[_PEAK] - peak), exp(new[_PEAK] - peak)
+        for i in range(len(old)):
+            old[i] = old[i] * keep + new[i] * add
+        old[_PEAK] = peak
+
+
+@serial
+def _no_partials(queries: int, value_width: int) -> Array:
+    merged = np.zeros((queries, -(-value_width // PANEL) * PANEL + 2), np.float32)
+    for row in range(queries):
+        merged[row, _PEAK] = -np.inf
+    return merged
+
+
+@serial
+def _scaled_queries(q: Array, head: int, group: int, scale: float) -> Array:
+    tile = np.empty((len(q) * group, q.shape[2]), np.float32)
+    for row in range(len(tile)):
+        source, target = at(q[row // group, head * group + row % group], 0), at(tile[row], 0)
+        for i in range(tile.shape[1]):
+            target[i] = source[i] * np.float32(scale)
+    return tile
+
+
+@in_order
+def _finish(merged: Array, head: int, out: Array) -> None:
+    group = len(merged) // len(out)
+    for row in range(len(merged)):
+        source, target = at(merged[row], 0), at(out[row // group, head * group + row % group], 0)
+        scale = np.float32(1) / merged[row, _TOTAL]
+        for i in range(out.shape[2]):
+            target[i] = source[i] * scale
+
+
+@serial
+def _spans(first: Array, last: Array) -> tuple[int, int]:
+    return first.min() // _SPAN, last.max() // _SPAN + 1
+
+
+@serial
+def _attend_tile(
+    q: Array,
+    arena: Array,
+    geometry: Array,
+    table: Array,
+    head: int,
+    first: Array,
+    last: Array,
+    scale: float,
+    cap: float,
+    out: Array,
+) -> None:
+    tile = _scaled_queries(q, head, q.shape[1] // geometry[0].heads, scale)
+    merged = _no_partials(len(tile), out.shape[2])
+    partials = np.zeros_like(merged)
+    low, high = _spans(first, last)
+    for span in range(low, high):
+        _attend_span(tile, arena, geometry, table, head, first, last, span, cap, partials)
+        _merge(merged, partials)
+    _finish(merged, head, out)
+
+
+@parallel
+def _attend_tile_split(
+    q: Array,
+    arena: Array,
+    geometry: Array,
+    table: Array,
+    head: int,
+    first: Array,
+    last: Array,
+    scale: float,
+    cap: float,
+    out: Array,
+) -> None:
+    tile = _scaled_queries(q, head, q.shape[1] // geometry[0].heads, scale)
+    merged = _no_partials(len(tile), out.shape[2])
+    low, high = _spans(first, last)
+    partials = np.empty((high - low, merged.shape[0], merged.shape[1]), np.float32)
+    for i in prange(high - low):
+        _attend_span(tile, arena, geometry, table, head, first, last, low + np.int64(i), cap, partials[i])
+    for i in range(high - low):
+        _merge(merged, partials[i])
+    _finish(merged, head, out)
+
+
+@parallel
+def attend(
+    q: Array,
+    arena: Array,
+    geometry: Array,
+    table: Array,
+    sequence: Array,
+    first: Array,
+    last: Array,
+    tiles: Array,
+    scale: float,
+    cap: float,
+    out: Array,
+    threads: int,
+) -> None:
+    heads = geometry[0].heads
+    items = len(tiles) * heads
+    shared = items % threads if items < 4 * threads else 0  # too few to balance: all threads share each odd one
+    counter = ticket_counter()
+    if items > shared:
+        for _ in prange(threads):
+            while True:
+                item = shared + take_ticket(counter)
+                if item >= items:
+                    break
+                start, count = tiles[item // heads]
+                rows, pages = slice(start, start + count), table[sequence[start]]
+                _attend_tile(
+                    q[rows], arena, geometry, pages, item % heads, first[rows], last[rows], scale, cap, out[rows]
+                )
+    for odd in range(shared):
+        top, height = tiles[odd // heads]
+        run, own = slice(top, top + height), table[sequence[top]]
+        _attend_tile_split(q[run], arena, geometry, own, odd % heads, first[run], last[run], scale, cap, out[run])

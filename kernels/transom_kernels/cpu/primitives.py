@@ -1,0 +1,140 @@
+"""What the CPU kernels need beyond numba's own language. Nothing here is specific to one instruction set."""
+
+import math
+from typing import Any, TypeAlias
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, overload
+from numpy.typing import NDArray
+from torch import Tensor
+
+Array: TypeAlias = NDArray[Any]
+Pointer: TypeAlias = Any  # from `at`; indexing one has no wrap-around check, so loops over it vectorise
+
+_OPTIONS = {"nogil": True, "cache": True, "error_model": "numpy"}
+_REORDER = {"contract", "reassoc", "nsz"}  # not full fast-math: a NaN must reach the logits to be reported
+serial = numba.njit(fastmath=_REORDER, **_OPTIONS)
+parallel = numba.njit(fastmath=_REORDER, parallel=True, **_OPTIONS)
+in_order = numba.njit(fastmath={"contract"}, **_OPTIONS)
+
+
+def as_array(tensor: Tensor) -> Array:
+    """A view for numba, which sees bfloat16 as its uint16 bits."""
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+@intrinsic
+def at(_typing: Any, array: Any, offset: Any) -> Any:
+    """A pointer `offset` elements into a contiguous array, or past another pointer."""
+
+    def generate(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        base = context.make_array(array)(context, builder, args[0]).data if isinstance(array, types.Array) else args[0]
+        return builder.gep(base, [args[1]])
+
+    return types.CPointer(array.dtype)(array, types.int64), generate
+
+
+@intrinsic
+def take_ticket(_typing: Any, counter: Any) -> Any:
+    """The next work item. Threads that pull their own work stay level when one of them is interrupted."""
+
+    def generate(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        address = context.make_array(counter)(context, builder, args[0]).data
+        return builder.atomic_rmw("add", address, ir.IntType(64)(1), "monotonic")
+
+    return types.int64(counter), generate
+
+
+@serial
+def ticket_counter() -> Array:
+    return np.zeros(1, np.int64)
+
+
+@intrinsic
+def _float_from_bits(_typing: Any, _bits: Any) -> Any:
+    return types.float32(types.int32), lambda _context, builder, _sig, args: builder.bitcast(args[0], ir.FloatType())
+
+
+@intrinsic
+def _bits_of_float(_typing: Any, _value: Any) -> Any:
+    return types.int32(types.float32), lambda _context, builder, _sig, args: builder.bitcast(args[0], ir.IntType(32))
+
+
+@intrinsic
+def _larger(_typing: Any, _left: Any, _right: Any) -> Any:
+    """A maximum that LLVM can vectorise. Callers find NaN by other means."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", *args, flags=["fast"]), *args, flags=["fast"])
+
+    return types.float32(types.float32, types.float32), generate
+
+
+def widen(stored: Any) -> Any:
+    """A stored element as float32."""
+    raise NotImplementedError("only for compiled code")
+
+
+@overload(widen, strict=False)
+def _widen(stored: Any) -> Any:
+    if stored == types.float32:
+        return lambda stored: stored
+    return lambda stored: _float_from_bits(np.int32(stored) << 16)
+
+
+def store(pointer: Pointer, index: int, value: Any) -> None:
+    """Write a float32 to float32 or bfloat16 memory, rounding to nearest even."""
+    raise NotImplementedError("only for compiled code")
+
+
+@overload(store, strict=False)
+def _store(pointer: Any, index: Any, value: Any) -> Any:
+    def as_float32(pointer: Any, index: Any, value: Any) -> None:
+        pointer[index] = value
+
+    def as_bfloat16(pointer: Any, index: Any, value: Any) -> None:
+        bits = _bits_of_float(value)
+        pointer[index] = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 if value == value else 0x7FC0
+
+    return as_float32 if pointer.dtype == types.float32 else as_bfloat16
+
+
+@serial
+def largest(values: Pointer, count: int) -> Any:
+    peak = values[0]
+    for i in range(count):
+        peak = _larger(values[i], peak)
+    return peak
+
+
+_EXP_RANGE = np.float32(60)  # keeps results, and their products, clear of slow subnormal numbers
+_ROUNDER = np.float32(1.5 * 2**23)
+_LN2_HIGH = np.float32(0.693359375)
+_LN2_LOW = np.float32(math.log(2) - 0.693359375)
+_TAYLOR = tuple(np.float32(1 / math.factorial(power)) for power in range(7, -1, -1))
+
+
+@numba.njit(fastmath={"contract"}, forceinline=True, **_OPTIONS)
+def exp(x: Any) -> Any:
+    """A float32 exponential that vectorises: 0 below -60, and flat above 60."""
+    bounded = _EXP_RANGE if x > _EXP_RANGE else x
+    shifted = bounded * np.float32(1 / math.log(2)) + _ROUNDER  # the low bits now hold the power of two
+    power = shifted - _ROUNDER
+    r = bounded - power * _LN2_HIGH - power * _LN2_LOW
+    c7, c6, c5, c4, c3, c2, c1, c0 = _TAYLOR
+    series = ((((((c7 * r + c6) * r + c5) * r + c4) * r + c3) * r + c2) * r + c1) * r + c0
+    result = series * _float_from_bits((_bits_of_float(shifted) + 127) << 23)
+    return np.float32(0) if x < -_EXP_RANGE else result
+
+
+@in_order
+def soft_cap(values: Pointer, count: int, cap: float) -> None:
+    """`cap * tanh(value / cap)` in place. A cap of 0 means none."""
+    if cap:
+        limit, slope = np.float32(cap), np.float32(2 / cap)
+        for i in range(count):
+            values[i] = limit - (limit + limit) / (exp(values[i] * slope) + np.float32(1))

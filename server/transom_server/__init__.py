@@ -1,0 +1,1 @@
+"""HTTP and the command line. Nothing here computes on a tensor."""

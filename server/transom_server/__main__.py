@@ -1,0 +1,3 @@
+from transom_server.cli.main import main
+
+main()

@@ -1,0 +1,25 @@
+"""Puts the routes together."""
+
+from importlib.metadata import version
+
+from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from transom.errors import TransomError
+from transom_server.api import chat, completions, status, tokenize
+from transom_server.api.errors import refuse
+from transom_server.api.gate import Gate
+from transom_server.service import Service
+
+
+def create_app(service: Service) -> FastAPI:
+    # The stock documentation pages load scripts from other hosts.
+    app = FastAPI(title="Transom", version=version("transom"), docs_url=None, redoc_url=None)
+    app.state.service = service
+    for module in (chat, completions, tokenize, status):
+        app.include_router(module.router)
+    for kind in (TransomError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, refuse)
+    app.add_middleware(Gate, api_key=service.options.api_key)
+    return app

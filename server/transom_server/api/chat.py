@@ -1,0 +1,46 @@
+"""`/v1/chat/completions`."""
+
+from fastapi import APIRouter, Response
+
+from transom.text.reply import Output
+from transom_server.api.dependencies import BodyBytes, ServiceDependency
+from transom_server.api.replying import Json, OpenAIReply
+from transom_server.api.schema import ChatFields, GenerationBody, require
+
+router = APIRouter()
+
+
+class ChatBody(GenerationBody, ChatFields):
+    logprobs: bool = False
+    top_logprobs: int = 0
+
+
+class _ChatReply(OpenAIReply[ChatBody]):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def choice(self, index: int, output: Output, first: bool) -> Json:
+        message = {"role": "assistant", "content": output.text} if first else {"content": output.text}
+        logprobs = None
+        if self.request.logprobs:
+            content = [
+                self._entry(token, scores.chosen) | {"top_logprobs": [self._entry(*pair) for pair in scores.top]}
+                for token, scores in zip(output.token_ids, output.logprobs, strict=True)
+            ]
+            logprobs = {"content": content}
+        return {"delta" if self.request.stream else "message": message, "logprobs": logprobs}
+
+    def extras(self, first: bool) -> Json:
+        wanted = first and self.request.return_token_ids
+        return {"prompt_token_ids": self.generation.prompts[0].token_ids} if wanted else {}
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        return {"token": self.token_text(token), "logprob": logprob, "bytes": list(self.token_bytes(token))}
+
+
+@router.post("/v1/chat/completions")
+async def create_chat_completion(body: ChatBody, service: ServiceDependency, body_bytes: BodyBytes) -> Response:
+    service.check_model(body.model)
+    require(body.logprobs or not body.top_logprobs, "top_logprobs needs logprobs to be true.", "top_logprobs")
+    params = body.sampling_params(body.top_logprobs if body.logprobs else None, None, max_tokens=None)
+    # The template decides on BOS here: vLLM's clients send add_special_tokens=false to mean just that.
+    return _ChatReply(service, body, await service.generate([body.chat()], params, True, body_bytes))

@@ -1,0 +1,59 @@
+"""Every failure, as OpenAI's error object."""
+
+import json
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from transom.errors import RequestError, TransomError
+from transom_server.engine_client import EngineDownError
+from transom_server.service import QueueFullError, UnknownModelError
+
+_STATUSES = [(UnknownModelError, 404), (RequestError, 400), (QueueFullError, 429), (EngineDownError, 503)]
+_GENERATING_PATHS = ("/v1/chat/completions", "/v1/completions")
+_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error", 503: "service_unavailable"}
+
+
+def error_object(error: Exception) -> tuple[int, dict[str, Any]]:
+    if isinstance(error, RequestValidationError):
+        error = _as_request_error(error)
+    if isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+    else:
+        status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)
+        message = str(error) if isinstance(error, TransomError) else "Internal error; see the server's log."
+    kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+    param, code = (error.param, error.code) if isinstance(error, RequestError) else (None, None)
+    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def error_response(error: Exception) -> Response:
+    status, body = error_object(error)
+    headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
+    if status in (429, 503):
+        headers["Retry-After"] = "1"
+    return Response(json.dumps(body), status, headers, "application/json")
+
+
+async def refuse(request: Request, error: Exception) -> Response:
+    """Answer a request that never reached the engine."""
+    response = error_response(error)
+    if request.method == "POST" and request.scope["path"] in _GENERATING_PATHS:
+        request.app.state.service.metrics.count_request("error" if response.status_code == 500 else "rejected")
+    return response
+
+
+def _as_request_error(error: RequestValidationError) -> RequestError:
+    first = error.errors()[0]
+    cause = first.get("ctx", {}).get("error")
+    if first["type"] == "json_invalid":
+        return RequestError(f"The body is not valid JSON: {cause}.")
+    if len(first["loc"]) == 1:
+        return RequestError("The body must be a JSON object, sent with Content-Type: application/json.")
+    param = str(first["loc"][1])[:100]
+    if first["type"] == "extra_forbidden":
+        return RequestError(f"{str(first['loc'][-1])[:100]} is not supported.", param, "unsupported_parameter")
+    return RequestError(f"{param}: {first['msg']}.", param)

@@ -1,0 +1,47 @@
+"""`/tokenize` and `/detokenize`, in vLLM's shapes."""
+
+from fastapi import APIRouter, Response
+from fastapi.responses import JSONResponse
+
+from transom_server.api.dependencies import BodyBytes, ServiceDependency
+from transom_server.api.schema import ChatFields, ModelBody, TokenIds, require
+
+router = APIRouter()
+
+
+class TokenizeBody(ModelBody, ChatFields):
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(ModelBody):
+    tokens: TokenIds
+
+
+@router.post("/tokenize")
+async def tokenize(body: TokenizeBody, service: ServiceDependency, body_bytes: BodyBytes) -> Response:
+    service.check_model(body.model)
+    require((body.prompt is None) == bool(body.messages), "Give either prompt or messages.", "prompt")
+    tokenizer = service.encoder.required_tokenizer()
+
+    def job() -> Response:
+        given = body.chat() if body.prompt is None else body.prompt
+        tokens = service.encoder.encode(given, body.add_special_tokens or body.prompt is None).token_ids
+        pieces = [tokenizer.piece(token) for token in tokens] if body.return_token_strs else None
+        limit = service.info.capacity.max_model_len
+        return JSONResponse({"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": pieces})
+
+    return await service.off_loop(job, body_bytes)
+
+
+@router.post("/detokenize")
+async def detokenize(body: DetokenizeBody, service: ServiceDependency, body_bytes: BodyBytes) -> Response:
+    service.check_model(body.model)
+    tokenizer = service.encoder.required_tokenizer()
+
+    def job() -> Response:
+        service.admission.check_ids(body.tokens, "tokens")
+        return JSONResponse({"prompt": tokenizer.decode(body.tokens)})
+
+    return await service.off_loop(job, body_bytes)

@@ -1,0 +1,122 @@
+"""The server's end of the engine process."""
+
+import asyncio
+import pickle
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Self
+
+from transom.errors import StartupError, TransomError
+from transom.loading.checkpoint import Checkpoint
+from transom.options import EngineOptions
+from transom.request import Event, Request
+from transom.status import EngineInfo, EngineStats
+from transom.wire import HEADER, Orders, Update, frame
+
+Listener = Callable[[Event | None], None]  # None says that the engine is gone
+
+
+class EngineDownError(TransomError):
+    pass
+
+
+class EngineClient:
+    def __init__(self, timeout: float) -> None:
+        self.stats = EngineStats()
+        self.failure: str | None = None
+        self._timeout = timeout
+        self._listeners: dict[int, Listener] = {}
+        self._orders = Orders([], [])
+        self._submitted = self._received = 0
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            command = [sys.executable, "-P", "-m", "transom.process", str(theirs.fileno())]
+            # In its own session, so that Ctrl-C reaches only the server, which then ends it.
+            self.process = subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.process.kill()
+        self.process.wait()
+        self._socket.close()
+
+    @property
+    def waiting(self) -> int:
+        """Those in the engine's queue, and those still on their way to it."""
+        return self.stats.waiting + self._submitted - self._received
+
+    def load(self, checkpoint: Checkpoint, options: EngineOptions) -> None:
+        self._socket.sendall(frame((checkpoint, options)))
+
+    def wait_until_loaded(self) -> EngineInfo:
+        header = self._socket.recv(HEADER.size, socket.MSG_WAITALL)
+        if not header:
+            code = self.process.wait()
+            cause = (
+                "was killed while loading, probably for lack of memory" if code == -9 else f"exited with code {code}"
+            )
+            raise StartupError(f"The engine process {cause}.")
+        answer: EngineInfo | StartupError = pickle.loads(self._socket.recv(*HEADER.unpack(header), socket.MSG_WAITALL))
+        if isinstance(answer, StartupError):
+            raise answer
+        return answer
+
+    async def connect(self) -> asyncio.Task[None]:
+        """Return a task that ends when the engine fails."""
+        reader, self._writer = await asyncio.open_connection(sock=self._socket.dup())
+        return asyncio.create_task(self._receive(reader))
+
+    def submit(self, request: Request, listener: Listener) -> None:
+        if self.failure:
+            raise EngineDownError(self.failure)
+        self._listeners[request.id] = listener
+        self._submitted += 1
+        self._next_orders().add.append(request)
+
+    def cancel(self, request_id: int) -> None:
+        """Does nothing for a request that has ended."""
+        if self._listeners.pop(request_id, None):
+            self._next_orders().cancel.append(request_id)
+
+    def fail(self, reason: str) -> None:
+        self.failure = self.failure or reason
+        self.stats = EngineStats(preemptions=self.stats.preemptions)
+        listeners, self._listeners = self._listeners, {}
+        for listener in listeners.values():
+            listener(None)
+
+    def _next_orders(self) -> Orders:
+        """Orders given in one turn of the event loop travel together."""
+        if not any(self._orders):
+            asyncio.get_running_loop().call_soon(self._send_orders)
+        return self._orders
+
+    def _send_orders(self) -> None:
+        orders, self._orders = self._orders, Orders([], [])
+        if not self.failure:
+            self._writer.write(frame(orders))
+
+    async def _receive(self, reader: asyncio.StreamReader) -> None:
+        try:
+            while True:
+                async with asyncio.timeout(self._timeout):
+                    body = await reader.readexactly(*HEADER.unpack(await reader.readexactly(HEADER.size)))
+                if update := pickle.loads(body):
+                    self._dispatch(update)
+        except TimeoutError:
+            self.fail(f"The engine made no progress for {self._timeout} seconds.")
+        except (asyncio.IncompleteReadError, OSError):
+            self.fail("The engine process died.")
+        finally:
+            self._writer.close()
+
+    def _dispatch(self, update: Update) -> None:
+        self.stats, self._received = update.stats, update.received
+        for event in update.events:
+            find = self._listeners.pop if event.finish_reason else self._listeners.get
+            if listener := find(event.request_id, None):
+                listener(event)

@@ -1,0 +1,95 @@
+"""One HTTP request's choices, on their way through the engine."""
+
+import asyncio
+import functools
+import time
+from collections import deque
+from collections.abc import AsyncIterator
+
+from transom.errors import TransomError
+from transom.prompts import Prompt
+from transom.request import Event
+from transom.text.reply import Output, Reply
+from transom_server.engine_client import EngineClient, EngineDownError
+from transom_server.metrics import Metrics
+
+
+class Generation:
+    """Choice `i` of prompt `p` has index `p * n + i`. Outputs are made as events arrive, whoever is reading."""
+
+    def __init__(self, prompts: list[Prompt], replies: list[Reply], engine: EngineClient, metrics: Metrics) -> None:
+        self.prompts, self.replies = prompts, replies
+        self.prompt_tokens = sum(len(prompt.token_ids) for prompt in prompts)
+        self.cached_tokens = 0
+        self.generated_tokens = 0
+        self._engine, self._metrics = engine, metrics
+        self._unread: deque[tuple[int, Output]] = deque()
+        self._news = asyncio.Event()
+        self._finish_reasons: list[str] = []
+        self._error: TransomError | None = None
+        self._last_token_at: dict[int, float] = {}
+        self._started_at = 0.0
+        self._closed = False
+
+    def prompt_of(self, index: int) -> Prompt:
+        return self.prompts[index * len(self.prompts) // len(self.replies)]
+
+    def start(self, arrived_at: float) -> None:
+        self._started_at = arrived_at
+        for index, reply in enumerate(self.replies):
+            self._engine.submit(reply.request, functools.partial(self._on_event, index))
+
+    def close(self, outcome: str = "aborted") -> None:
+        """Stop whatever still runs, and count the request once."""
+        if self._closed:
+            return
+        self._closed = True
+        self._news.set()
+        for reply in self.replies:
+            self._engine.cancel(reply.request.id)
+        self._metrics.count_request(outcome)
+        if outcome in ("stop", "length"):
+            self._metrics.request_seconds.observe(time.monotonic() - self._started_at)
+
+    async def outputs(self) -> AsyncIterator[tuple[int, Output]]:
+        while self._unread or not self._closed:
+            if self._unread:
+                yield self._unread.popleft()
+            else:
+                self._news.clear()
+                await self._news.wait()
+        if self._error:
+            raise self._error
+
+    def _on_event(self, index: int, event: Event | None) -> None:
+        reply = self.replies[index]
+        try:
+            if event is None:
+                raise EngineDownError(self._engine.failure)
+            output = reply.add(event)
+        except TransomError as error:
+            self._error = error
+            self.close("error")
+            return
+        self._measure(index, event)
+        self._unread.append((index, output))
+        self._news.set()
+        if output.finish_reason:
+            self._engine.cancel(reply.request.id)  # a stop string ends it here first
+            self._finish_reasons.append(output.finish_reason)
+            if len(self._finish_reasons) == len(self.replies):
+                self.close("length" if "length" in self._finish_reasons else "stop")
+
+    def _measure(self, index: int, event: Event) -> None:
+        metrics, request, now = self._metrics, self.replies[index].request, time.monotonic()
+        if event.opening:
+            metrics.queue_seconds.observe(event.opening.queue_seconds)
+            metrics.first_token_seconds.observe(now - self._started_at)
+            if request.choice == 0:
+                metrics.prompt_tokens.inc(len(request.prompt))
+        else:
+            metrics.inter_token_seconds.observe(now - self._last_token_at[index])
+        self._last_token_at[index] = now
+        if event.token is not None:
+            self.generated_tokens += 1
+            metrics.generated_tokens.inc()

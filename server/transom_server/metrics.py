@@ -1,0 +1,116 @@
+"""Prometheus metrics. Cache figures are the allocator's own counts, times the layout's sizes."""
+
+import copy
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from transom.status import EngineInfo
+from transom_server.engine_client import EngineClient
+
+_OUTCOMES = ("stop", "length", "aborted", "rejected", "error")
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.07, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
+
+_ROUTER_NAMES = [
+    ("transom_requests_running", "vllm:num_requests_running"),
+    ("transom_requests_waiting", "vllm:num_requests_waiting"),
+    ("transom_kv_usage_ratio", "vllm:kv_cache_usage_perc"),
+]
+_DASHBOARD_NAMES = [
+    ("transom_prompt_tokens", "vllm:prompt_tokens"),
+    ("transom_generated_tokens", "vllm:generation_tokens"),
+    ("transom_prompt_tokens", "vllm:prefix_cache_queries"),
+    ("transom_cached_tokens", "vllm:prefix_cache_hits"),
+    ("transom_preemptions", "vllm:num_preemptions"),
+    ("transom_time_to_first_token_seconds", "vllm:time_to_first_token_seconds"),
+    ("transom_inter_token_seconds", "vllm:inter_token_latency_seconds"),
+    ("transom_queue_seconds", "vllm:request_queue_time_seconds"),
+    ("transom_request_seconds", "vllm:e2e_request_latency_seconds"),
+]
+
+
+class Metrics(Collector):
+    def __init__(self, model_name: str, engine: EngineClient, info: EngineInfo, vllm_names: bool) -> None:
+        disable_created_metrics()
+        self._model_name = model_name
+        self._aliases = _ROUTER_NAMES + (_DASHBOARD_NAMES if vllm_names else [])
+        self._registry = registry = CollectorRegistry()
+        registry.register(_EngineCollector(engine, info))
+        ProcessCollector(registry=registry)
+        ProcessCollector("transom_engine", pid=lambda: engine.process.pid, registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"transom_{name}", meaning, labels, registry=registry)
+
+        def histogram(name: str, meaning: str) -> Histogram:
+            return Histogram(f"transom_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)
+
+        self._requests = counter("requests", "Generation requests that have ended", "outcome")
+        for outcome in _OUTCOMES:
+            self._requests.labels(outcome)
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, each prompt counted once")
+        self.cached_tokens = counter("cached_tokens", "Prompt tokens that were read from the cache")
+        self.generated_tokens = counter("generated_tokens", "Tokens generated")
+        self.first_token_seconds = histogram("time_to_first_token", "From arrival to a choice's first token")
+        self.inter_token_seconds = histogram("inter_token", "Between a choice's tokens")
+        self.queue_seconds = histogram("queue", "From reaching the engine to first running")
+        self.request_seconds = histogram("request", "From arrival to the last token, for completed requests")
+
+    def count_request(self, outcome: str) -> None:
+        self._requests.labels(outcome).inc()
+
+    def collect(self) -> Iterator[Metric]:
+        families = {family.name: family for family in self._registry.collect()}
+        yield from families.values()
+        for name, alias in self._aliases:
+            renamed = copy.copy(families[name])
+            renamed.name = alias
+            renamed.samples = [
+                sample._replace(
+                    name=sample.name.replace(name, alias), labels={**sample.labels, "model_name": self._model_name}
+                )
+                for sample in renamed.samples
+            ]
+            yield renamed
+
+
+class _EngineCollector(Collector):
+    def __init__(self, engine: EngineClient, info: EngineInfo) -> None:
+        self._engine, self._info = engine, info
+
+    def collect(self) -> Iterator[Metric]:
+        stats, layout, pages = self._engine.stats, self._info.capacity.layout, self._info.capacity.pages
+        tokens = [stats.used_pages.get(place.kind, 0) * place.page_tokens for place in layout.layers]
+        nbytes = [count * place.token_bytes for count, place in zip(tokens, layout.layers, strict=True)]
+        for name, meaning, values in (
+            ("bytes", "Bytes of the layer in pages that running sequences hold", nbytes),
+            ("tokens", "Token slots of the layer in those pages", tokens),
+            ("window_tokens", "The layer's window; 0 for a global layer", [place.window for place in layout.layers]),
+        ):
+            family = GaugeMetricFamily(f"transom_kv_layer_{name}", meaning, labels=("layer", "kind"))
+            for index, (place, value) in enumerate(zip(layout.layers, values, strict=True)):
+                family.add_metric((str(index), place.kind), value)
+            yield family
+
+        used, page = sum(stats.used_pages.values()), layout.page_bytes
+        for name, meaning, amount in (
+            ("kv_capacity_bytes", "The whole cache", pages * page),
+            ("kv_used_bytes", "Pages that running sequences hold", used * page),
+            ("kv_cached_bytes", "Pages that can be reused or evicted", stats.cached_pages * page),
+            ("kv_free_bytes", "Pages that hold nothing", (pages - used - stats.cached_pages) * page),
+            ("kv_padding_bytes", "The part of used pages that belongs to no layer", used * page - sum(nbytes)),
+            (
+                "kv_uniform_bytes",
+                "What running sequences would hold were every layer global",
+                stats.running_tokens * layout.uniform_token_bytes,
+            ),
+            ("kv_usage_ratio", "Used bytes over capacity", used / pages),
+            ("model_weight_bytes", "The weights in memory", self._info.weight_bytes),
+            ("device_memory_bytes", "GPU memory reserved; 0 on a CPU", stats.device_bytes),
+            ("requests_running", "Sequences that are running", stats.running),
+            ("requests_waiting", "Sequences that are queued or preempted", self._engine.waiting),
+        ):
+            yield GaugeMetricFamily(f"transom_{name}", meaning, amount)
+        yield CounterMetricFamily("transom_preemptions", "Times that a sequence gave up its pages", stats.preemptions)
