@@ -60,7 +60,9 @@ class EngineClient:
                 "was killed while loading, probably for lack of memory" if code == -9 else f"exited with code {code}"
             )
             raise StartupError(f"The engine process {cause}.")
-        answer: EngineInfo | StartupError = pickle.loads(self._socket.recv(*HEADER.unpack(header), socket.MSG_WAITALL))
+        answer: EngineInfo | StartupError = pickle.loads(
+            self._socket.recv(HEADER.unpack(header)[0], socket.MSG_WAITALL)
+        )
         if isinstance(answer, StartupError):
             raise answer
         return answer

@@ -52,7 +52,9 @@ class GgufSource:
             return self._read(name, start, stop)
         # Llama files interleave the two halves of each head, which RoPE pairs.
         first = start - start % self._head_width
-        heads = self._read(name, first, round_up(stop, self._head_width)).unflatten(0, (-1, self._head_width // 2, 2))
+        heads: Tensor = self._read(name, first, round_up(stop, self._head_width)).unflatten(
+            0, (-1, self._head_width // 2, 2)
+        )
         return heads.transpose(1, 2).flatten(0, 2)[start - first : stop - first]
 
     def _read(self, name: str, start: int, stop: int) -> Tensor:

@@ -28,7 +28,8 @@ def _explained(repo: str) -> Iterator[None]:
         yield
     except errors.GatedRepoError:
         raise StartupError(
-            f"{repo} is gated: accept its licence at https://huggingface.co/{repo}, then run `hf auth login` or set HF_TOKEN."
+            f"{repo} is gated: accept its licence at https://huggingface.co/{repo}, "
+            "then run `hf auth login` or set HF_TOKEN."
         ) from None
     except errors.RevisionNotFoundError:
         raise StartupError(f"{repo} has no such revision; check --revision.") from None

@@ -75,7 +75,8 @@ class ChatTemplate:
             text = self._render(messages, add_generation_prompt=True)
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(
-                f"The chat template is not valid Jinja (line {error.lineno}: {error.message}); mend it or give --chat-template."
+                f"The chat template is not valid Jinja (line {error.lineno}: {error.message}); "
+                "mend it or give --chat-template."
             ) from None
         except Exception:
             return None

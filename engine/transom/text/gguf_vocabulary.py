@@ -11,7 +11,8 @@ from transom.loading.gguf_file import GgufFile
 from transom.models.config import Config
 from transom.text.vocabulary import Vocabulary
 
-_LLAMA3_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_LLAMA3_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _LLAMA3_SPLITTERS = ("llama3", "llama-v3", "llama-bpe")
 _NAMED_TOKENS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
@@ -61,7 +62,7 @@ def _sentencepiece(saved: dict[str, Any], kinds: list[int], unknown: str | None,
         if piece[cut:] in ids and piece[:cut] in ids
     ]
     tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    encoding = [normalizers.Replace(" ", "▁")]
+    encoding: list[Any] = [normalizers.Replace(" ", "▁")]
     decoding = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     if saved.get("add_space_prefix", architecture == "llama"):
         encoding.append(normalizers.Prepend("▁"))
@@ -74,7 +75,7 @@ def _byte_level(saved: dict[str, Any]) -> Tokenizer:
     splitter = saved.get("pre")
     llama3 = splitter in _LLAMA3_SPLITTERS
     if llama3:
-        steps = [pre_tokenizers.Split(Regex(_LLAMA3_WORDS), "isolated")]
+        steps: list[Any] = [pre_tokenizers.Split(Regex(_LLAMA3_WORDS), "isolated")]
     elif splitter in ("smollm", "gpt-2"):
         steps = [pre_tokenizers.Digits(individual_digits=True)] if splitter == "smollm" else []
     else:

@@ -3,6 +3,7 @@
 import bisect
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from transom.errors import RequestError
 from transom.text.vocabulary import Vocabulary
@@ -39,7 +40,7 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError:
             raise RequestError("The text is not valid Unicode: it holds half of a surrogate pair.") from None
-        encoding = self._inner.encode_batch([text], add_special_tokens=False)[0]  # the batch form frees the GIL
+        encoding: Any = self._inner.encode_batch([text], add_special_tokens=False)[0]  # the batch form frees the GIL
         ids: list[int] = encoding.ids
         offsets = [
             bisect.bisect_right(range(len(ids)), mark, key=lambda t: encoding.token_to_chars(t)[1]) for mark in marks

@@ -88,7 +88,8 @@ def _kth_largest(values: Array, k: int) -> Any:
 def best(scores: Array, peaks: Array, k: int) -> Array:
     """The indices of the `k` highest scores and any that tie with them, in rising order."""
     contenders = at_least(scores, peaks, _kth_largest(peaks, k))
-    return at_least(scores, peaks, _kth_largest(gather(scores, contenders), k))
+    chosen: Array = at_least(scores, peaks, _kth_largest(gather(scores, contenders), k))
+    return chosen
 
 
 @serial
@@ -111,7 +112,7 @@ def _mix(bits: int) -> int:
 def _mass_above(weights: Array, floor: Any) -> float:
     mass = 0.0
     for i in range(len(weights)):
-        mass += weights[i] if weights[i] > floor else np.float32(0)
+        mass += weights[i] * (weights[i] > floor)
     return mass
 
 
