@@ -116,8 +116,8 @@ def test_preemption_changes_no_answer(load, tiny_folder):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_greedy_text_with_a_repetition_penalty_equals_transformers(load, tiny_folder, family):
     prompt = random_prompt(30)
-    options = {"repetition_penalty": 1.4, "max_new_tokens": 40, "do_sample": False, "eos_token_id": []}
-    expected = reference_model(tiny_folder(family)).generate(torch.tensor([prompt]), **options, pad_token_id=None)
+    options = {"repetition_penalty": 1.4, "max_new_tokens": 40, "do_sample": False, "eos_token_id": None}
+    expected = reference_model(tiny_folder(family)).generate(torch.tensor([prompt]), **options)
     params = SamplingParams(temperature=0, repetition_penalty=1.4, max_tokens=40, ignore_eos=True)
     assert load(tiny_folder(family)).generate(prompt, params)[0].outputs[0].token_ids == expected[0, 30:].tolist()
 
