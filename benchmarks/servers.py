@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import httpx
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 TRANSOM = [sys.executable, "-m", "transom_server", "serve"]
 
@@ -22,6 +23,11 @@ class Running:
 
     def resident_bytes(self) -> int:
         return sum(process.memory_info().rss for process in (self.process, *self.process.children(recursive=True)))
+
+    def metric(self, name: str) -> float:
+        """Summed over its labels."""
+        families = text_string_to_metric_families(httpx.get(f"{self.url}/metrics").text)
+        return sum(sample.value for family in families for sample in family.samples if sample.name == name)
 
 
 @contextlib.contextmanager

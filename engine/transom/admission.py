@@ -39,10 +39,13 @@ class Admission:
         tokens, decoding = array("i", prompt.token_ids), self._decoding(params)
         max_tokens = room if params.max_tokens is None else min(room, params.max_tokens)
         seed = secrets.randbits(64) if params.seed is None else params.seed
-        return [
-            Reply(Request(next(self._ids), tokens, max_tokens, decoding, seed, choice), params, self._encoder.tokenizer)
+        requests = (
+            Request(
+                next(self._ids), tokens, max_tokens, decoding, seed, choice, params.cache_salt, prompt.message_offsets
+            )
             for choice in range(params.n)
-        ]
+        )
+        return [Reply(request, params, self._encoder.tokenizer) for request in requests]
 
     def check_ids(self, ids: Collection[int], param: str) -> None:
         for token in ids:

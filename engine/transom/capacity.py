@@ -85,4 +85,5 @@ def plan_capacity(spec: ModelSpec, options: EngineOptions, device: str, itemsize
         )
     if longest < wanted:
         logger.warning("The cache holds one sequence of %d tokens at most, so that is the context limit", longest)
-    return Capacity(layout, pages, longest, options.max_num_seqs, step_tokens(options, device))
+    budget = step_tokens(options, device)
+    return Capacity(layout, pages, longest, min(options.max_num_seqs, budget), budget)

@@ -1,6 +1,7 @@
 """The step loop."""
 
 import logging
+import time
 from array import array
 
 import torch
@@ -11,6 +12,7 @@ from transom.loading.checkpoint import Checkpoint
 from transom.loading.weights import Weights, open_source
 from transom.models.decoder import Decoder
 from transom.options import EngineOptions
+from transom.pace import Costs, Pace
 from transom.request import Decoding, Event, FinishReason, Opening, Request
 from transom.runner.batch import BatchBuilder
 from transom.runner.device import choose_backend
@@ -37,8 +39,9 @@ class Engine:
         arena = backend.arena(capacity.pages, layout.page_bytes // itemsize)
         self.info = EngineInfo(capacity, weights.vocab_size, weights.nbytes + self.decoder.head.extra_bytes)
         self._on_gpu = device == "cuda"
-        self._runner = Runner(self.decoder, BatchBuilder(spec, layout, arena))
-        self._scheduler = Scheduler(layout, capacity.pages, capacity.max_sequences, capacity.max_step_tokens)
+        self._runner = Runner(self.decoder, arena, BatchBuilder(spec, layout, arena))
+        pace = Pace(capacity.max_step_tokens, None if options.max_num_batched_tokens else Costs.of(spec))
+        self._scheduler = Scheduler(layout, capacity.pages, capacity.max_sequences, pace, options.enable_prefix_caching)
         logger.info(
             "%s on %s in %s: weights %s, cache %s, up to %d sequences\n%s",
             *(spec.family, device, str(backend.dtype).removeprefix("torch."), format_size(self.info.weight_bytes)),
@@ -56,11 +59,12 @@ class Engine:
         self._scheduler.remove(request_id)
 
     def step(self) -> list[Event]:
-        plan = self._scheduler.schedule()
+        started = time.perf_counter()
+        plan, copies = self._scheduler.schedule()
         if not plan:
             return []
-        draws = self._runner.run(plan)
-        self._scheduler.advance(plan)
+        draws = self._runner.run(plan, copies)
+        self._scheduler.advance(plan, time.perf_counter() - started)
         events = [_accept(draw) for draw in draws]
         for event in events:
             if event.finish_reason:
@@ -81,6 +85,7 @@ class Engine:
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
             used_pages=dict(scheduler.pool.used),
+            cached_pages=len(scheduler.pool.cached),
             running_tokens=sum(sequence.computed for sequence in scheduler.running.values()),
             preemptions=scheduler.preemptions,
             device_bytes=torch.cuda.memory_reserved() if self._on_gpu else 0,
@@ -93,7 +98,11 @@ def _accept(draw: Draw) -> Event:
     request = sequence.request
     if token is None:
         return Event(request.id, finish_reason="error", error="The model's logits were not finite for this request.")
-    opening = None if sequence.generated else Opening(sequence.queue_seconds or 0, sequence.prompt_logprobs)
+    opening = (
+        None
+        if sequence.generated
+        else Opening(sequence.queue_seconds or 0, sequence.cached_tokens, sequence.prompt_logprobs)
+    )
     if not request.max_tokens:
         return Event(request.id, finish_reason="length", opening=opening)
     sequence.tokens.append(token)

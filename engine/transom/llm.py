@@ -4,7 +4,7 @@ import numbers
 import os
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from transom.admission import Admission
@@ -27,6 +27,7 @@ _ONE_AT_A_TIME = threading.Lock()  # the kernels' thread pool is the process's, 
 class Result:
     prompt_token_ids: list[int]
     outputs: list[Output]  # one for each of `n`
+    cached_tokens: int = field(compare=False)
 
 
 class LLM:
@@ -71,7 +72,11 @@ class LLM:
         with _ONE_AT_A_TIME:
             pieces = self._complete({reply.request.id: reply for group in groups for reply in group})
         return [
-            Result(group[0].request.prompt.tolist(), [joined(pieces[reply.request.id]) for reply in group])
+            Result(
+                group[0].request.prompt.tolist(),
+                [joined(pieces[reply.request.id]) for reply in group],
+                group[0].cached_tokens,
+            )
             for group in groups
         ]
 

@@ -77,4 +77,5 @@ class EngineOptions(Options):
     gpu_memory_utilization: float = option(0.9, "share of the GPU's memory to use", fraction)
     max_model_len: int | None = option(None, "context limit (default: the trained one, if it fits)", positive)
     max_num_seqs: int = option(256, "sequences that may run at once", positive)
-    max_num_batched_tokens: int | None = option(None, "tokens in one step (default: by device)", positive)
+    max_num_batched_tokens: int | None = option(None, "tokens in one step (default: by measured step time)", positive)
+    enable_prefix_caching: bool = option(True, "reuse the cache of earlier prompts", switch)

@@ -8,6 +8,7 @@ from transom.errors import RequestError
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_SALT_LENGTH = 1024
 MAX_TOKEN_LIST = 4096  # of logit_bias and of stop_token_ids
 
 _RANGES: dict[str, tuple[float, float]] = {
@@ -63,6 +64,8 @@ class SamplingParams:
                 raise RequestError(f"{name} may name at most {MAX_TOKEN_LIST} tokens.", name)
         for bias in self.logit_bias.values():
             _check_range("logit_bias", bias, -100, 100.0)
+        if self.cache_salt is not None and not 0 < len(self.cache_salt) <= MAX_SALT_LENGTH:
+            raise RequestError(f"cache_salt must have from 1 to {MAX_SALT_LENGTH} characters.", "cache_salt")
         if len(self.stop_strings) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_LENGTH for stop in self.stop_strings):
             raise RequestError(
                 f"stop takes at most {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters.", "stop"

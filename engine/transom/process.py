@@ -5,6 +5,7 @@ It receives a checkpoint and options, and answers with an `EngineInfo` or a `Sta
 """
 
 import contextlib
+import gc
 import os
 import pickle
 import queue
@@ -78,6 +79,7 @@ def main() -> None:
         link.send(error)
         return
     engine.warm_up()
+    gc.freeze()  # or each full collection would walk all of torch, in the middle of a step
     link.send(engine.info)
     threading.Thread(target=_beat, args=(link, engine), daemon=True).start()
     _serve(link, engine)

@@ -36,6 +36,8 @@ class Request:
     decoding: Decoding = Decoding()
     seed: int = 0
     choice: int = 0
+    cache_salt: str | None = None
+    message_offsets: list[int] = field(default_factory=list)  # where later prompts are likely to part from this one
 
 
 class Logprobs(NamedTuple):
@@ -49,6 +51,7 @@ class Opening(NamedTuple):
     """What a request's first event also carries."""
 
     queue_seconds: float
+    cached_tokens: int
     prompt_logprobs: list[Logprobs]  # from the prompt's second token on
 
 

@@ -16,6 +16,7 @@ class Sequence:
         self.computed = 0
         self.prompt_logprobs: list[Logprobs] = []
         self.queue_seconds: float | None = None
+        self.cached_tokens = 0
         self._arrived = time.monotonic()
         self._pages: SequencePages | None = None
 
@@ -32,9 +33,20 @@ class Sequence:
     def gap(self) -> int:
         return len(self.tokens) - self.computed
 
-    def start(self, pages: SequencePages) -> None:
-        self._pages = pages
-        if self.queue_seconds is None:
+    @property
+    def scoring(self) -> bool:
+        """Whether its prompt's log-probabilities are still being computed."""
+        return self.request.decoding.prompt_logprobs is not None and not self.generated
+
+    @property
+    def reusable(self) -> int:
+        """How many tokens may come from the cache: none whose logits are still needed."""
+        return len(self.prompt_logprobs) if self.scoring else len(self.tokens) - 1
+
+    def start(self, pages: SequencePages, computed: int) -> None:
+        self._pages, self.computed = pages, computed
+        if self.queue_seconds is None:  # what a preempted sequence finds again is its own work, not a hit
+            self.cached_tokens = computed
             self.queue_seconds = time.monotonic() - self._arrived
             self.tokens = array("i", self.tokens)
 

@@ -6,12 +6,14 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator
 
-from transom.errors import TransomError
+from transom.errors import GenerationError, TransomError
 from transom.prompts import Prompt
 from transom.request import Event
 from transom.text.reply import Output, Reply
 from transom_server.engine_client import EngineClient, EngineDownError
 from transom_server.metrics import Metrics
+
+_MAX_UNREAD_TOKENS = 8192  # past what the socket buffers hold, and beside one step's worth
 
 
 class Generation:
@@ -51,13 +53,18 @@ class Generation:
         if outcome in ("stop", "length"):
             self._metrics.request_seconds.observe(time.monotonic() - self._started_at)
 
-    async def outputs(self) -> AsyncIterator[tuple[int, Output]]:
+    async def outputs(self, patience: float) -> AsyncIterator[tuple[int, Output] | None]:
+        """(choice index, piece), or None after each `patience` seconds of silence."""
         while self._unread or not self._closed:
             if self._unread:
                 yield self._unread.popleft()
-            else:
-                self._news.clear()
-                await self._news.wait()
+                continue
+            self._news.clear()
+            timer = asyncio.get_running_loop().call_later(patience, self._news.set)
+            await self._news.wait()
+            timer.cancel()
+            if not (self._unread or self._closed):
+                yield None
         if self._error:
             raise self._error
 
@@ -79,6 +86,10 @@ class Generation:
             self._finish_reasons.append(output.finish_reason)
             if len(self._finish_reasons) == len(self.replies):
                 self.close("length" if "length" in self._finish_reasons else "stop")
+        elif len(self._unread) > _MAX_UNREAD_TOKENS + len(self.replies):
+            self._unread.clear()
+            self._error = GenerationError("The stream was ended because its client stopped reading.")
+            self.close()
 
     def _measure(self, index: int, event: Event) -> None:
         metrics, request, now = self._metrics, self.replies[index].request, time.monotonic()
@@ -86,7 +97,9 @@ class Generation:
             metrics.queue_seconds.observe(event.opening.queue_seconds)
             metrics.first_token_seconds.observe(now - self._started_at)
             if request.choice == 0:
+                self.cached_tokens += event.opening.cached_tokens
                 metrics.prompt_tokens.inc(len(request.prompt))
+                metrics.cached_tokens.inc(event.opening.cached_tokens)
         else:
             metrics.inter_token_seconds.observe(now - self._last_token_at[index])
         self._last_token_at[index] = now

@@ -20,6 +20,7 @@ from transom_server.options import ServerOptions
 
 T = TypeVar("T")
 
+SHUTTING_DOWN = "The server is shutting down."
 MAX_CHOICES = 4096  # prompts times n
 _LARGE_BODY_BYTES = 256 << 10
 
@@ -45,6 +46,7 @@ class Service:
         self.model_name, self.options, self.engine = model_name, options, engine
         self.info, self.encoder, self.admission = info, encoder, admission
         self.metrics = Metrics(model_name, engine, info, options.vllm_metrics)
+        self.draining = False
         self.created = int(time.time())
         # Large texts take turns, so that they use bounded memory and never hold up small ones.
         self._small_jobs, self._large_jobs = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
@@ -57,6 +59,8 @@ class Service:
     def check_health(self) -> None:
         if self.engine.failure:
             raise EngineDownError(self.engine.failure)
+        if self.draining:
+            raise EngineDownError(SHUTTING_DOWN)
 
     async def off_loop(self, job: Callable[[], T], body_bytes: int) -> T:
         pool = self._large_jobs if body_bytes > _LARGE_BODY_BYTES else self._small_jobs

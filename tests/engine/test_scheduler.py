@@ -1,38 +1,19 @@
 """Scheduler and cache together, with a stand-in for the arena that records what each slot holds."""
 
 import itertools
-from array import array
-from collections import Counter
+import random
+from collections import Counter, defaultdict
 
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from transom.cache.layout import CacheLayout
-from transom.models.spec import LayerSpec
-from transom.request import Request
-from transom.scheduler import Scheduler
-from transom_kernels.geometry import KVShape, ceil_div
+from simulation import Simulation, make_layout
+from transom.pace import Costs, Pace
+from transom_kernels.geometry import ceil_div
 
-
-def make_layout(local, global_, window, kv=KVShape(1, 16, 16)):  # noqa: B008
-    return CacheLayout([LayerSpec(window, 1, kv, ())] * local + [LayerSpec(None, 1, kv, ())] * global_, 2)
-
-
-def submit(scheduler, request_id, length, max_tokens):
-    scheduler.add(Request(request_id, array("i", [request_id] * length), max_tokens))
-
-
-def run_step(scheduler, plan=None):
-    plan = plan or scheduler.schedule()
-    scheduler.advance(plan)
-    for sequence in plan:
-        if not sequence.gap:
-            sequence.tokens.append(0)
-            if sequence.generated >= sequence.request.max_tokens:
-                scheduler.remove(sequence.request.id)
-    return {sequence.request.id: count for sequence, count in plan.items()}
+SHARE = st.floats(0, 1)
 
 
 class SchedulerMachine(RuleBasedStateMachine):
@@ -40,22 +21,29 @@ class SchedulerMachine(RuleBasedStateMachine):
         layers=st.sampled_from([(5, 1), (1, 1), (11, 2), (0, 2), (2, 0)]),
         window=st.sampled_from([1, 16, 21, 50]),
         pages=st.integers(6, 24),
-        sequences=st.integers(1, 6),
-        budget=st.sampled_from([1, 5, 16, 70]),
+        sequences=st.integers(1, 5),
+        budget=st.sampled_from([5, 16, 70]),
+        reuse=st.sampled_from([True, True, False]),
     )
-    def start(self, layers, window, pages, sequences, budget):
+    def start(self, layers, window, pages, sequences, budget, reuse):
         self.layout = make_layout(*layers, window)
-        self.scheduler = Scheduler(self.layout, pages, sequences, budget)
+        self.simulation = Simulation(self.layout, pages, sequences, budget, reuse)
+        self.scheduler = self.simulation.scheduler
         self.longest = self.layout.longest_sequence(pages, 200)
-        self.limits, self.ids, self.slots = (sequences, budget), itertools.count(), {}
+        self.limits, self.arena, self.histories = (sequences, budget), defaultdict(dict), [[]]
 
-    @rule(lengths=st.lists(st.tuples(st.floats(0, 1), st.floats(0, 1)), min_size=1, max_size=4))
-    def add(self, lengths):
-        for prompt_share, reply_share in lengths:
+    @rule(requests=st.lists(st.tuples(SHARE, SHARE, SHARE, SHARE, st.integers(0, 3)), min_size=1, max_size=4))
+    def add(self, requests):
+        """Each prompt follows an earlier conversation for a while, then parts from it."""
+        for parent, kept, prompt_share, reply_share, token in requests:
+            history = self.histories[int(parent * (len(self.histories) - 1))]
             length = max(1, int(prompt_share * (self.longest - 1)))
-            submit(self.scheduler, next(self.ids), length, max(1, int(reply_share * (self.longest - length))))
+            prompt = (history[: int((1 - kept) * len(history))] + [token] * length)[:length]
+            reply = max(1, int(reply_share * (self.longest - length)))
+            self.simulation.submit(prompt, reply, seed=token, cache_salt="salt" if token == 3 else None)
+            self.histories.append(prompt + [token] * reply)
 
-    @precondition(lambda self: self.scheduler.running or self.scheduler.waiting)
+    @precondition(lambda self: self.simulation.busy)
     @rule(data=st.data())
     def cancel(self, data):
         self.scheduler.remove(data.draw(st.sampled_from([*self.scheduler.running, *self.scheduler.waiting])))
@@ -63,53 +51,67 @@ class SchedulerMachine(RuleBasedStateMachine):
     @rule(count=st.integers(1, 25))
     def steps(self, count):
         for _ in range(count):
-            self.step()
+            if self.simulation.busy:
+                self.step()
 
     def step(self):
-        scheduler = self.scheduler
-        oldest = min([*scheduler.running.items(), *scheduler.waiting.items()], default=(0, None))[1]
-        plan = scheduler.schedule()
-        assert oldest is None or plan[oldest] > 0
+        oldest = next(itertools.chain(self.scheduler.running.values(), self.scheduler.waiting.values()))
+        plan, copies = self.scheduler.schedule()
+        assert plan[oldest] > 0
         assert len(plan) <= self.limits[0]
         assert sum(plan.values()) <= self.limits[1]
-        for write in (True, False):
-            for sequence, count in plan.items():
-                assert 0 < count <= sequence.gap
-                for kind, table in sequence.pages.tables.items():
-                    seen_from = max(0, sequence.computed - self.layout.window + 1) if kind == "local" else 0
-                    for position in range(sequence.computed if write else seen_from, sequence.computed + count):
-                        number, offset = divmod(position, table.page_tokens)
-                        slot = table.entries[number % len(table.entries)], offset
-                        if write:
-                            self.slots[slot] = (sequence.request.id, kind, position)
-                        assert self.slots[slot] == (sequence.request.id, kind, position), "a live key was lost"
-        if plan:
-            run_step(scheduler, plan)
+        assert all(0 < count <= sequence.gap for sequence, count in plan.items())
+        for source, target in copies:
+            self.arena[target] = dict(self.arena[source])
+        holders = Counter(page for page, _ in self.held())
+        for sequence, count in plan.items():
+            for page, offset, content in self.slots(sequence, count, written=True):
+                assert holders[page] == 1, "a page that is being written is shared"
+                self.arena[page][offset] = content
+        for sequence, count in plan.items():
+            for page, offset, content in self.slots(sequence, count, written=False):
+                assert self.arena[page][offset] == content, "a live key was lost"
+        self.simulation.step(plan)
         self.pages_are_accounted_for()
+
+    def slots(self, sequence, count, written):
+        """Those that a chunk writes or reads. What a slot holds depends on every token up to it."""
+        end, tokens = sequence.computed + count, bytes(sequence.tokens.tolist())
+        for kind, table in sequence.pages.tables.items():
+            seen_from = max(0, sequence.computed - self.layout.window + 1) if kind == "local" else 0
+            for position in range(sequence.computed if written else seen_from, end):
+                number, offset = divmod(position, table.page_tokens)
+                content = (kind, sequence.request.cache_salt, tokens[: position + 1])
+                yield table.entries[number % len(table.entries)], offset, content
+
+    def tables(self):
+        return [table for sequence in self.scheduler.running.values() for table in sequence.pages.tables.values()]
+
+    def held(self):
+        return [
+            (table.page(number), table.kind) for table in self.tables() for number in range(table.start, table.stop)
+        ]
 
     @invariant()
     def pages_are_accounted_for(self):
-        pool = self.scheduler.pool
-        tables = [table for sequence in self.scheduler.running.values() for table in sequence.pages.tables.values()]
-        held = [(table.page(number), table.kind) for table in tables for number in range(table.start, table.stop)]
-        assert len({page for page, _ in held}) == len(held), "a page has two writers"
+        pool, held = self.scheduler.pool, set(self.held())
         assert len(held) + pool.available == pool.capacity, "a page was lost"
         assert +pool.used == Counter(kind for _, kind in held)
-        for table in tables:
+        for table in self.tables():
             assert table.kind == "global" or len(table) <= ceil_div(self.layout.window, table.page_tokens) + 1
 
     def teardown(self):
-        if hasattr(self, "scheduler"):
-            for _ in range(50_000):
-                if not (self.scheduler.running or self.scheduler.waiting):
-                    assert self.scheduler.pool.available == self.scheduler.pool.capacity
-                    return
-                self.step()
-            pytest.fail("a request never ended")
+        if not hasattr(self, "scheduler"):
+            return
+        self.steps(20_000)
+        assert not self.simulation.busy, "a request never ended"
+        pool = self.scheduler.pool
+        assert len({pool.take("local") for _ in range(pool.capacity)}) == pool.capacity
+        assert not pool.index.root.children, "the index outlived its pages"
 
 
 TestSchedulerMachine = SchedulerMachine.TestCase
-TestSchedulerMachine.settings = settings(max_examples=60, stateful_step_count=20, derandomize=True, deadline=None)
+TestSchedulerMachine.settings = settings(max_examples=100, stateful_step_count=20, derandomize=True, deadline=None)
 
 
 @pytest.mark.parametrize(
@@ -132,29 +134,54 @@ def test_page_runs_of_released_shapes(local, global_, page_tokens):
 
 def test_as_many_sequences_run_as_the_layout_says():
     layout = make_layout(5, 1, 64)
-    scheduler = Scheduler(layout, 7 * layout.pages_for(400), 256, 512)
-    for request_id in range(7):
-        submit(scheduler, request_id, 300, 100)
+    simulation = Simulation(layout, 7 * layout.pages_for(400))
+    for token in range(7):
+        simulation.submit([token] * 300, 100)
     most = 0
-    while scheduler.running or scheduler.waiting:
-        most = max(most, len(run_step(scheduler)))
-    assert (most, scheduler.preemptions) == (7, 0)
+    while simulation.busy:
+        most = max(most, len(simulation.step()))
+    assert (most, simulation.scheduler.preemptions) == (7, 0)
 
 
 def test_the_longest_prompt_finishes_alone_without_evicting_itself():
     layout = make_layout(5, 1, 64)
-    scheduler = Scheduler(layout, 12, 4, 512)
-    submit(scheduler, 0, layout.longest_sequence(12, 10_000) - 1, 1)
-    while scheduler.running or scheduler.waiting:
-        assert run_step(scheduler)[0] > 0
-    assert scheduler.preemptions == 0
+    simulation, length = Simulation(layout, 12), layout.longest_sequence(12, 10_000) - 1
+    simulation.ask([0] * length)
+    assert (simulation.computed_tokens, simulation.scheduler.preemptions) == (length, 0)
 
 
-def test_a_long_prompt_shares_steps_with_streams_and_later_prompts():
-    scheduler = Scheduler(make_layout(5, 1, 64), 1000, 4, 100)
-    submit(scheduler, 0, 5, 50)
-    run_step(scheduler)
-    submit(scheduler, 1, 5000, 1)
-    assert run_step(scheduler) == {0: 1, 1: 99}
-    submit(scheduler, 2, 30, 1)
-    assert run_step(scheduler) == {0: 1, 1: 69, 2: 30}
+def test_long_prompts_share_steps_with_streams_and_later_prompts():
+    simulation = Simulation(make_layout(5, 1, 64), 1000, pace=100)
+    simulation.submit([0] * 5, 50)
+    simulation.step()
+    simulation.submit([1] * 5000, 1)
+    assert simulation.step() == {0: 1, 1: 99}
+    for token in range(2, 12):
+        simulation.submit([token] * 3000, 1)
+    short = simulation.submit([99] * 30, 1)
+    counts = simulation.step()
+    assert (counts[0], counts[1], counts[short]) == (1, 59, 30)
+
+
+def test_the_budget_follows_step_time_as_the_context_grows():
+    costs = Costs(per_visible_token=1e-4, per_logit_row=2)
+    simulation, durations = Simulation(make_layout(5, 1, 64), 1000, pace=Pace(512, costs)), []
+    simulation.submit([0] * 32_000, 1)
+    while simulation.busy:
+        plan, _ = simulation.scheduler.schedule()
+        durations.append(0.01 + sum(count * costs.per_token(sequence) for sequence, count in plan.items()) / 800)
+        simulation.step(plan, durations[-1])
+    assert max(durations) < 0.33
+    assert min(durations[5:-1]) > 0.27
+
+
+def test_ten_times_the_cache_wastes_little_work_and_counts_no_hits():
+    layout, rng = make_layout(15, 3, 512), random.Random(0)
+    simulation = Simulation(layout, 8 * layout.pages_for(800))
+    jobs = [([token] * rng.randint(200, 900), rng.randint(64, 400)) for token in range(80)]
+    for job in jobs:
+        simulation.submit(*job)
+    simulation.run()
+    assert simulation.scheduler.preemptions > 0
+    assert simulation.computed_tokens < 1.1 * sum(len(prompt) + reply for prompt, reply in jobs)
+    assert sum(sequence.cached_tokens for sequence in simulation.finished.values()) == 0

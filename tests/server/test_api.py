@@ -33,8 +33,8 @@ def test_streamed_chat_equals_unstreamed(server, options):
     ) as stream:
         stream.until_done()
         streamed = stream.current_completion_snapshot
-    assert streamed.usage == whole.usage
-    assert whole.usage.prompt_tokens_details.cached_tokens == 0
+    assert streamed.usage.total_tokens == whole.usage.total_tokens
+    assert streamed.usage.prompt_tokens_details.cached_tokens == 16
     assert whole.usage.completion_tokens == sum(len(choice.logprobs.content) for choice in whole.choices)
     assert len({choice.message.content for choice in whole.choices}) == 3
     for ours, theirs in zip(whole.choices, streamed.choices, strict=True):
@@ -219,6 +219,64 @@ def test_malformed_bodies(server, body):
     response = server.http.post("/v1/completions", content=body, headers={"content-type": "application/json"})
     assert response.status_code == 400
     assert response.json()["error"]["message"]
+
+
+def test_cached_tokens_tell_the_truth(server):
+    def cached(salt, **options):
+        usage = complete(server, random_prompt(100, seed=77), extra={"cache_salt": salt}, **options).usage
+        return usage.prompt_tokens_details.cached_tokens
+
+    before = server.wait_until_idle()
+    assert [cached("a", n=3), cached("b"), cached("a", n=3)] == [0, 0, 96]
+    after = server.wait_until_idle()
+    assert after["transom_cached_tokens_total"] - before["transom_cached_tokens_total"] == 96
+    assert after["transom_kv_cached_bytes"] > before["transom_kv_cached_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        ("[" * 65 + "]" * 65, "nested"),
+        ("[" + "0," * 2_000_001 + "0]", "values"),
+        ("[" + "{}," * 100_001 + "{}]", "objects"),
+    ],
+    ids=["depth", "values", "containers"],
+)
+def test_limits_on_json_structure(server, value, cause):
+    def post(metadata):
+        body = f'{{"prompt": "\\\\", "max_tokens": 0, "user": "\\"", "metadata": {metadata}}}'
+        return server.http.post("/v1/completions", content=body, headers={"content-type": "application/json"})
+
+    assert cause in post(value).json()["error"]["message"]
+    assert post(json.dumps(value)).status_code == 200, "inside a string it is only text"
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"origin": "https://elsewhere.example"}, 403),
+        ({"origin": "null"}, 403),
+        ({"origin": "http://localhost:1", "host": "localhost:2"}, 403),
+        ({"origin": "http://rebound.example:8000", "host": "rebound.example:8000"}, 403),
+        ({"origin": "http://localhost:8000", "host": "localhost:8000"}, 200),
+        ({"origin": "http://[::1]:8000", "host": "[::1]:8000"}, 200),
+        ({"host": "behind-a-proxy.example"}, 200),
+    ],
+    ids=str,
+)
+def test_pages_from_other_origins_cannot_drive_the_server(server, headers, status):
+    response = server.http.post("/v1/completions", json={"prompt": "a"}, headers=headers)
+    assert response.status_code == status
+    assert "access-control-allow-origin" not in response.headers
+
+
+def test_prompts_stay_out_of_the_log(server):
+    for extra in ({}, {"n": 0}, {"messages": [{"role": "assistant", "content": "a secret"}]}):
+        server.http.post(
+            "/v1/chat/completions",
+            json={"messages": [{"role": "user", "content": "a secret"}], "max_tokens": 1} | extra,
+        )
+    assert "secret" not in server.log
 
 
 def test_models(server):

@@ -36,7 +36,16 @@ def slow_folder(tiny_folder, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def narrow(slow_folder):
-    with serve(slow_folder, "--max-num-seqs", "2", "--max-num-queued-reqs", "2", "--vllm-metrics") as server:
+    with serve(
+        slow_folder,
+        "--max-num-seqs",
+        "2",
+        "--max-num-queued-reqs",
+        "2",
+        "--vllm-metrics",
+        "--allowed-origins",
+        '["https://app.example"]',
+    ) as server:
         yield server
 
 
@@ -196,6 +205,60 @@ def test_a_dead_or_hung_engine_fails_every_client(slow_folder, fault, cause):
                 client.result()
         assert server.process.wait(30) == 1
         assert not server.engine.is_running()
+
+
+def test_sigterm_drains(slow_folder):
+    with serve(slow_folder, "--shutdown-timeout", "8") as server:
+        options = {"model": "m", "prompt": [5], "stream": True, "extra_body": {"ignore_eos": True}}
+        short, endless = (server.openai.completions.create(**options, max_tokens=n) for n in (500, 10**6))
+        server.process.terminate()
+        wait_for(lambda: server.http.get("/health").status_code == 503)
+        assert server.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
+        assert list(short)[-1].choices[0].finish_reason == "length"
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(endless)
+        assert server.process.wait(10) == 0
+        assert "Traceback" not in server.log
+
+
+def test_a_slow_step_is_not_a_hung_one(tiny_folder, tmp_path):
+    """The step takes several times the timeout on any CPU of this size, and each of its many layers much less."""
+    config = json.loads((tiny_folder("llama") / "config.json").read_text())
+    shape = {"num_hidden_layers": 200, "head_dim": 128, "num_key_value_heads": 1}
+    (tmp_path / "config.json").write_text(json.dumps(config | shape))
+    with serve(
+        tmp_path, "--load-format", "dummy", "--engine-timeout", "2", "--max-num-batched-tokens", "4096"
+    ) as server:
+        assert server.http.post("/v1/completions", json={"prompt": [5] * 3000, "max_tokens": 1}).status_code == 200
+
+
+def test_a_silent_stream_sends_comments_and_no_choices(narrow):
+    narrow.wait_until_idle()
+    with raw_request(narrow, n=2):
+        wait_for_load(narrow, 2)
+        with narrow.http.stream("POST", "/v1/completions", json={"prompt": "a", "stream": True}) as response:
+            assert next(response.iter_lines()) == ": keep-alive"
+
+
+def test_a_client_that_stops_reading_is_dropped_and_delays_nobody(slow_folder):
+    with serve(slow_folder) as server, raw_request(server, stream=True, n=64, logprobs=5):
+        wait_for_load(server, 64)
+        assert server.http.post("/v1/completions", json={"prompt": "a"}).status_code == 200
+        assert server.wait_until_idle()["transom_requests_total", "aborted"] == 1
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(10) == 0
+
+
+def test_an_allowed_origin(narrow):
+    origin = {"origin": "https://app.example"}
+    asking = {"access-control-request-method": "POST", "access-control-request-headers": "authorization,content-type"}
+    narrow.wait_until_idle()
+    for response in (
+        narrow.http.options("/v1/completions", headers=origin | asking),
+        narrow.http.post("/v1/completions", json={"prompt": "a"}, headers=origin),
+    ):
+        assert (response.status_code, response.headers["access-control-allow-origin"]) == (200, origin["origin"])
+    assert narrow.http.post("/v1/completions", headers={"origin": "https://other.example"}).status_code == 403
 
 
 def test_ctrl_c_stops_at_once(slow_folder):

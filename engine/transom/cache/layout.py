@@ -33,6 +33,7 @@ class CacheLayout:
             kind: sum(layer.kv.token_elements * itemsize for layer in layers if layer.kind == kind)
             for kind in ("local", "global")
         }
+        self.kinds = [kind for kind, nbytes in self.token_bytes.items() if nbytes]
         self.uniform_token_bytes = sum(
             layer.kv.heads * (layer.kv.key_width + layer.kv.value_width) * itemsize for layer in layers
         )
@@ -46,8 +47,13 @@ class CacheLayout:
         self.page_bytes = max(filled.values())
 
     def ring_slots(self, tokens_in_flight: int) -> int:
-        """The most local pages that a step of this many tokens can touch."""
+        """The most local pages that a step of this many tokens, from the start of a block, can touch."""
         return ceil_div(self.window + tokens_in_flight - 2, self.page_tokens["local"]) + 1 if self.window else 0
+
+    def first_visible_page(self, kind: str, position: int) -> int:
+        """The first page that a query sees from the start of this position's block, where a sequence can resume."""
+        first = position - position % BLOCK_TOKENS - self.window + 1 if kind == "local" else 0
+        return max(0, first) // self.page_tokens[kind]
 
     def pages_for(self, length: int) -> int:
         """The pages that a sequence needs in order to reach this length."""

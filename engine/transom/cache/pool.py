@@ -2,39 +2,71 @@
 
 from collections import Counter
 
+from transom.cache.prefix import Node, PrefixIndex
+from transom.cache.retention import Retention, Worth
+
 
 class PagePool:
-    """Reference-counted pages. Freed pages go out again before new ones, so unneeded memory is never touched."""
+    """Reference-counted pages. A released page stays findable until it is taken again.
+
+    Freed pages go out before new ones, so memory that is not needed is never touched.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.used: Counter[str] = Counter()  # by kind
+        self.index = PrefixIndex()
+        self.cached = Retention(capacity)
         self._references: list[int] = []
-        self._kinds: list[str] = []
+        self._kinds: dict[int, str] = {}
+        self._worths: dict[int, Worth] = {}  # of held pages: the most that any holder has claimed
         self._free: list[int] = []
 
     @property
     def available(self) -> int:
-        return self.capacity - len(self._references) + len(self._free)
+        return self.capacity - len(self._references) + len(self._free) + len(self.cached)
+
+    def is_held(self, page: int) -> bool:
+        return self._references[page] > 0
 
     def take(self, kind: str) -> int:
-        assert self.available
-        if not self._free:
-            self._free.append(len(self._references))
+        if self._free:
+            page = self._free.pop()
+        elif len(self._references) < self.capacity:
+            page = len(self._references)
             self._references.append(0)
-            self._kinds.append(kind)
-        page = self._free.pop()
+        else:
+            page = self.cached.victim()
+            self.cached.evict(page, self.index.forget(page, self._kinds[page]))
         self._kinds[page] = kind
         self.hold(page)
         return page
 
     def hold(self, page: int) -> None:
-        self.used[self._kinds[page]] += not self._references[page]
+        if not self._references[page]:
+            self.used[self._kinds[page]] += 1
+            self._worths[page] = Worth.NONE
+            if self.cached.worth(page) is not None:
+                self.cached.remove(page)
         self._references[page] += 1
 
-    def release(self, page: int) -> None:
+    def release(self, page: int, worth: Worth) -> None:
         assert self._references[page]
         self._references[page] -= 1
+        self._worths[page] = max(self._worths[page], worth)
         if not self._references[page]:
             self.used[self._kinds[page]] -= 1
-            self._free.append(page)
+            if page in self.index:
+                self.cached.add(page, self._worths[page])
+            else:
+                self._free.append(page)
+
+    def publish(self, node: Node, page: int) -> None:
+        """Make a held page the one that is found for a block. It takes on the worth of the page it displaces."""
+        old = self.index.assign(node, self._kinds[page], page)
+        if old is None or (worth := self.cached.worth(old)) is None:
+            return
+        self._worths[page] = max(self._worths[page], worth)
+        if old not in self.index:
+            self.cached.remove(old)
+            self._free.append(old)

@@ -5,7 +5,9 @@ from array import array
 
 from transom.cache.layout import CacheLayout
 from transom.cache.pool import PagePool
-from transom_kernels.geometry import ceil_div
+from transom.cache.retention import Worth
+from transom.cache.trail import Trail
+from transom_kernels.geometry import BLOCK_TOKENS, ceil_div
 
 
 class PageTable:
@@ -39,21 +41,24 @@ class PageTable:
             self.entries.append(page)
         self.stop += 1
 
-    def release_below(self, number: int) -> None:
-        while self.start < number:
-            self._pool.release(self.page(self.start))
-            self.start += 1
-
 
 class SequencePages:
-    def __init__(self, layout: CacheLayout, pool: PagePool, tokens_in_flight: int) -> None:
-        self._pool, self._window = pool, layout.window
-        slots = {"local": layout.ring_slots(tokens_in_flight), "global": None}
-        self.tables = {
-            kind: PageTable(pool, kind, tokens, slots[kind])
-            for kind, tokens in layout.page_tokens.items()
-            if layout.token_bytes[kind]
-        }
+    def __init__(self, layout: CacheLayout, pool: PagePool, tokens_in_flight: int, trail: Trail) -> None:
+        """Hold the pages that the trail found. `copies` must be made before the next forward pass."""
+        self._layout, self._pool, self._trail = layout, pool, trail
+        slots = {"local": layout.ring_slots(tokens_in_flight + BLOCK_TOKENS - 1), "global": None}
+        self.tables = {kind: PageTable(pool, kind, layout.page_tokens[kind], slots[kind]) for kind in layout.kinds}
+        for kind, table in self.tables.items():
+            numbers = trail.needed(kind, trail.resumes_at)
+            table.start = table.stop = numbers.start
+            for number in numbers:
+                page = trail.found(kind, number, trail.resumes_at)
+                assert page is not None
+                pool.hold(page)
+                table.append(page)
+        self.copies = [
+            self._own_last_page(table) for table in self.tables.values() if trail.resumes_at % table.page_tokens
+        ]
 
     def __len__(self) -> int:
         return sum(map(len, self.tables.values()))
@@ -69,11 +74,38 @@ class SequencePages:
             table.grow(length)
         return length
 
+    def publish(self, tokens: "array[int]", computed: int) -> None:
+        """Let other sequences find the whole blocks among the first `computed` tokens."""
+        for start in range(self._trail.published, computed - BLOCK_TOKENS + 1, BLOCK_TOKENS):
+            pages = {kind: table.page(start // table.page_tokens) for kind, table in self.tables.items()}
+            self._trail.publish_block(tokens, pages)
+
     def slide(self, position: int) -> None:
-        """Release the local pages that no query from `position` on can see."""
-        if ring := self.tables.get("local"):
-            ring.release_below((position - self._window + 1) // ring.page_tokens)
+        """Release the local pages that the window has passed."""
+        for kind, table in self.tables.items():
+            while table.start < self._layout.first_visible_page(kind, position):
+                self._release(table, table.start, at_end=False)
+                table.start += 1
 
     def release(self) -> None:
+        """Tail first, so that what is evicted last is the start that other prompts may share."""
         for table in self.tables.values():
-            table.release_below(table.stop)
+            while table:
+                self._release(table, table.stop - 1, at_end=True)
+                table.stop -= 1
+
+    def _release(self, table: PageTable, number: int, at_end: bool) -> None:
+        page, worth = table.page(number), self._trail.worth(table.kind, number, at_end)
+        self._pool.release(page, worth)
+        # Another sequence may have published the same blocks since; then it is that page which must be kept.
+        found = self._trail.found(table.kind, number, self._trail.published)
+        if found is not None and found != page:
+            self._pool.hold(found)
+            self._pool.release(found, worth)
+
+    def _own_last_page(self, table: PageTable) -> tuple[int, int]:
+        """A page has one writer, so a match that ends inside one continues in a copy. Return (source, target)."""
+        source = table.page(table.stop - 1)
+        self._pool.release(source, Worth.ANCHORED)  # copies are made in order, so it may be taken again at once
+        target = table.entries[(table.stop - 1) % len(table.entries)] = self._pool.take(table.kind)
+        return source, target

@@ -27,12 +27,14 @@ class Draw(NamedTuple):
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, batches: BatchBuilder) -> None:
-        self._decoder, self._batches = decoder, batches
+    def __init__(self, decoder: Decoder, arena: Tensor, batches: BatchBuilder) -> None:
+        self._decoder, self._arena, self._batches = decoder, arena, batches
         self._sampling = SamplingBuilder()
 
     @torch.inference_mode()
-    def run(self, plan: Plan) -> list[Draw]:
+    def run(self, plan: Plan, copies: list[tuple[int, int]]) -> list[Draw]:
+        for source, target in copies:
+            self._arena[target] = self._arena[source]
         logit_counts = [_rows_needing_logits(sequence, count) for sequence, count in plan.items()]
         hidden = self._decoder(self._batches.build(plan, logit_counts))
         drawing, rows, end = [], [], 0
@@ -70,16 +72,13 @@ class Runner:
         else:
             tokens = head.sample(hidden, sampling).tolist()
         for row, (sequence, token) in enumerate(zip(sequences, tokens, strict=True)):
-            scores = () if sequence.generated else sequence.prompt_logprobs
+            scores = sequence.prompt_logprobs if sequence.scoring else ()
             finite = token != NOT_FINITE and all(math.isfinite(score.chosen) for score in scores)
             yield Draw(sequence, token, reports.get(row)) if finite else Draw(sequence, None)
 
 
 def _rows_needing_logits(sequence: Sequence, count: int) -> int:
-    """A prompt that is being scored needs them from its first unscored row on; any other, only for its last row."""
-    if sequence.request.decoding.prompt_logprobs is not None and not sequence.generated:
-        return max(0, sequence.computed + count - len(sequence.prompt_logprobs))
-    return int(count == sequence.gap)
+    return max(0, sequence.computed + count - sequence.reusable)
 
 
 def _logprobs(logits: Tensor, tokens: list[int], alternatives: list[int]) -> list[Logprobs]:

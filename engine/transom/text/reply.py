@@ -52,7 +52,7 @@ class Detokenizer:
 class Reply:
     def __init__(self, request: Request, params: SamplingParams, tokenizer: Tokenizer | None) -> None:
         self.request = request
-        self.generated = 0
+        self.generated = self.cached_tokens = 0
         self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens)
         self._stops, self._include_stop = params.stop_strings, params.include_stop_str_in_output
         self._held = ""  # text that may turn out to start a stop string
@@ -64,7 +64,7 @@ class Reply:
             raise GenerationError(event.error)
         output = Output(finish_reason=event.finish_reason)
         if event.opening:
-            output.prompt_logprobs = event.opening.prompt_logprobs
+            self.cached_tokens, output.prompt_logprobs = event.opening.cached_tokens, event.opening.prompt_logprobs
         text = ""
         if event.token is not None:
             self.generated += 1

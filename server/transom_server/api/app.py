@@ -5,6 +5,7 @@ from importlib.metadata import version
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from transom.errors import TransomError
 from transom_server.api import chat, completions, status, tokenize
@@ -21,5 +22,7 @@ def create_app(service: Service) -> FastAPI:
         app.include_router(module.router)
     for kind in (TransomError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
-    app.add_middleware(Gate, api_key=service.options.api_key)
+    app.add_middleware(Gate, api_key=service.options.api_key, origins=service.options.allowed_origins)
+    if origins := service.options.allowed_origins:
+        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
     return app

@@ -14,7 +14,13 @@ from transom_server.service import QueueFullError, UnknownModelError
 
 _STATUSES = [(UnknownModelError, 404), (RequestError, 400), (QueueFullError, 429), (EngineDownError, 503)]
 _GENERATING_PATHS = ("/v1/chat/completions", "/v1/completions")
-_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error", 503: "service_unavailable"}
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    503: "service_unavailable",
+}
 
 
 def error_object(error: Exception) -> tuple[int, dict[str, Any]]:
@@ -41,9 +47,13 @@ def error_response(error: Exception) -> Response:
 async def refuse(request: Request, error: Exception) -> Response:
     """Answer a request that never reached the engine."""
     response = error_response(error)
-    if request.method == "POST" and request.scope["path"] in _GENERATING_PATHS:
-        request.app.state.service.metrics.count_request("error" if response.status_code == 500 else "rejected")
+    count_unstarted(request, "error" if response.status_code == 500 else "rejected")
     return response
+
+
+def count_unstarted(request: Request, outcome: str) -> None:
+    if request.method == "POST" and request.scope["path"] in _GENERATING_PATHS:
+        request.app.state.service.metrics.count_request(outcome)
 
 
 def _as_request_error(error: RequestValidationError) -> RequestError:

@@ -1,42 +1,49 @@
 """Checks that come before a request's body is parsed."""
 
+import ipaddress
 import secrets
+from collections.abc import Sequence
+from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from transom_server.api.errors import refuse
+from transom_server.api.body_limits import check_size, check_structure
+from transom_server.api.errors import count_unstarted, refuse
 
-MAX_BODY_BYTES = 32 << 20
 _OPEN_PATHS = ("/health", "/metrics")  # for probes and scrapers; they reveal no text
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
-        self._app, self._api_key = app, api_key
+    def __init__(self, app: ASGIApp, api_key: str | None, origins: Sequence[str]) -> None:
+        self._app, self._api_key, self._origins = app, api_key, origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        received = 0
-
-        async def receive_within_limit() -> Message:
-            nonlocal received
-            message = await receive()
-            received += len(message.get("body", b""))
-            _check_size(received)
-            return message
-
+        request = Request(scope, receive)
         try:
-            headers = Headers(scope=scope)
+            self._check_origin(request.headers)
             if scope["path"] not in _OPEN_PATHS:
-                self._check_key(headers)
-            _check_size(int(headers.get("content-length", 0)))
+                self._check_key(request.headers)
+            unread = [await _checked_body(request)]
         except HTTPException as error:
-            response = await refuse(Request(scope), error)
-            await response(scope, receive, send)
+            await (await refuse(request, error))(scope, receive, send)
             return
-        await self._app(scope, receive_within_limit, send)
+        except ClientDisconnect:
+            count_unstarted(request, "aborted")
+            return
+
+        async def replay() -> Message:
+            return {"type": "http.request", "body": unread.pop()} if unread else await receive()
+
+        await self._app(scope, replay, send)
+
+    def _check_origin(self, headers: Headers) -> None:
+        origin = headers.get("origin")
+        if origin is None or origin in self._origins or "*" in self._origins or _is_own(origin, headers.get("host")):
+            return
+        raise HTTPException(403, "Pages from this origin may not call the server; allow it with --allowed-origins.")
 
     def _check_key(self, headers: Headers) -> None:
         if self._api_key is None:
@@ -46,6 +53,25 @@ class Gate:
             raise HTTPException(401, "Send the API key as `Authorization: Bearer KEY`.", {"WWW-Authenticate": "Bearer"})
 
 
-def _check_size(nbytes: int) -> None:
-    if nbytes > MAX_BODY_BYTES:
-        raise HTTPException(413, f"The body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB.")
+async def _checked_body(request: Request) -> bytes:
+    check_size(int(request.headers.get("content-length", 0)))
+    chunks, size = [], 0
+    async for chunk in request.stream():
+        chunks.append(chunk)
+        size += len(chunk)
+        check_size(size)
+    body = b"".join(chunks)
+    if body:
+        await request.app.state.service.off_loop(lambda: check_structure(body), size)
+    return body
+
+
+def _is_own(origin: str, host: str | None) -> bool:
+    """A page that this server served. A DNS name proves nothing, since its owner can point it at localhost."""
+    try:
+        parts = urlsplit(origin)
+        return parts.netloc == host and (
+            parts.hostname == "localhost" or bool(ipaddress.ip_address(parts.hostname or ""))
+        )
+    except ValueError:
+        return False

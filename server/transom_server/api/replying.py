@@ -1,11 +1,13 @@
 """Sends a generation as one JSON body or as server-sent events, and stops it when the client hangs up."""
 
 import asyncio
+import contextlib
 import json
 import time
 import uuid
 from abc import abstractmethod
 from collections import defaultdict
+from collections.abc import AsyncGenerator
 from typing import Any, Generic, TypeVar
 
 from starlette.responses import Response
@@ -21,6 +23,7 @@ from transom_server.service import Service
 Json = dict[str, Any]
 BodyT = TypeVar("BodyT", bound=GenerationBody)
 
+_KEEP_ALIVE_SECONDS = 5
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -82,8 +85,9 @@ class OpenAIReply(Response, Generic[BodyT]):
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         pieces = defaultdict(list)
         try:
-            async for index, output in self.generation.outputs():
-                pieces[index].append(output)
+            async for news in self.generation.outputs(_KEEP_ALIVE_SECONDS):
+                if news:
+                    pieces[news[0]].append(news[1])
         except TransomError as error:
             await error_response(error)(scope, receive, send)
             return
@@ -97,27 +101,29 @@ class OpenAIReply(Response, Generic[BodyT]):
         )
 
     async def _stream(self, send: Send) -> None:
-        async def emit(data: bytes, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": b"data: %s\n\n" % data, "more_body": more})
-
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        async with contextlib.aclosing(self._events()) as events:
+            async for event in events:
+                await send({"type": "http.response.body", "body": event, "more_body": True})
+        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+    async def _events(self) -> AsyncGenerator[bytes, None]:
         options, begun = self.request.stream_options, set[int]()
         try:
-            async for index, output in self.generation.outputs():
-                chunk = (
-                    self._envelope
-                    | {"choices": [self._choice(index, output, index not in begun)]}
-                    | self.extras(not begun)
-                )
+            async for news in self.generation.outputs(_KEEP_ALIVE_SECONDS):
+                if news is None:
+                    yield b": keep-alive\n\n"
+                    continue
+                index, output = news
+                chunk = self._envelope | {"choices": [self._choice(index, output, index not in begun)]}
                 if options.include_usage:
                     chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+                yield _event(chunk | self.extras(not begun))
                 begun.add(index)
-                await emit(_encode(chunk))
             if options.include_usage:
-                await emit(_encode(self._envelope | {"choices": [], "usage": self._usage()}))
+                yield _event(self._envelope | {"choices": [], "usage": self._usage()})
         except TransomError as error:
-            await emit(_encode(error_object(error)[1]))
-        await emit(b"[DONE]", more=False)
+            yield _event(error_object(error)[1])
 
     def _choice(self, index: int, output: Output, first: bool) -> Json:
         choice = {"index": index, **self.choice(index, output, first), "finish_reason": output.finish_reason}
@@ -131,6 +137,10 @@ class OpenAIReply(Response, Generic[BodyT]):
             "total_tokens": generation.prompt_tokens + generation.generated_tokens,
             "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
         }
+
+
+def _event(value: Json) -> bytes:
+    return b"data: %s\n\n" % _encode(value)
 
 
 def _encode(value: Json) -> bytes:

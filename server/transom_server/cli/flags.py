@@ -17,7 +17,7 @@ def add_flags(parser: argparse.ArgumentParser, options: type[Options]) -> None:
             settings["action"] = argparse.BooleanOptionalAction
         else:
             settings["metavar"] = "|".join(field.metadata["choices"] or [field.name.rpartition("_")[2].upper()])
-            settings["help"] += "" if field.default is None else f" (default: {field.default})"
+            settings["help"] += "" if not field.default else f" (default: {field.default})"
         parser.add_argument(flag_name(field.name), **settings)
 
 

@@ -1,15 +1,12 @@
 """`transom serve`: starts the engine, then HTTP, and stops them together."""
 
-import asyncio
 import contextlib
 import errno
-import logging
+import gc
 import resource
-import signal
 import socket
 from collections.abc import Iterator
 
-import uvicorn
 import uvloop
 
 from transom.admission import Admission
@@ -17,12 +14,11 @@ from transom.errors import StartupError
 from transom.loading.checkpoint import open_checkpoint
 from transom.options import EngineOptions
 from transom.wire import start_logging
-from transom_server.engine_client import EngineClient, EngineDownError
+from transom_server.engine_client import EngineClient
 from transom_server.options import ServerOptions
 
-logger = logging.getLogger(__name__)
 
-_LAST_WORDS_SECONDS = 2  # after the engine fails: time for clients and probes to see the errors
+_BACKLOG = 4096
 
 
 def serve(model: str, options: ServerOptions, engine_options: EngineOptions) -> None:
@@ -36,7 +32,7 @@ def serve(model: str, options: ServerOptions, engine_options: EngineOptions) -> 
 
         # These imports and the tokenizer take seconds, which the engine spends loading.
         from transom.prompts import PromptEncoder
-        from transom_server.api.app import create_app
+        from transom_server.lifecycle import run
         from transom_server.service import Service
 
         encoder = PromptEncoder(checkpoint, engine_options)
@@ -44,38 +40,10 @@ def serve(model: str, options: ServerOptions, engine_options: EngineOptions) -> 
         service = Service(
             options.served_model_name or model, options, engine, info, encoder, Admission(checkpoint, encoder, info)
         )
-        config = uvicorn.Config(
-            create_app(service), log_config=None, access_log=False, lifespan="off", timeout_keep_alive=75
-        )
         with _explained(options.host, options.port):
-            listener.listen(config.backlog)
-        uvloop.run(_run(_Server(config), listener, engine))
-
-
-class _Server(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """Signals are ours to handle."""
-        yield
-
-
-async def _run(server: _Server, listener: socket.socket, engine: EngineClient) -> None:
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    receiving = await engine.connect()
-    receiving.add_done_callback(lambda _: stop.set())
-    serving = asyncio.create_task(server.serve([listener]))
-    host, port = listener.getsockname()[:2]
-    logger.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-    await stop.wait()
-    failure = engine.failure
-    engine.fail("The server is shutting down.")
-    await asyncio.sleep(_LAST_WORDS_SECONDS if failure else 0.1)
-    server.should_exit = server.force_exit = True
-    await serving
-    if failure:
-        raise EngineDownError(failure)
+            listener.listen(_BACKLOG)
+        gc.freeze()  # full collections then skip all that was loaded
+        uvloop.run(run(service, listener, _BACKLOG))
 
 
 def _bind(host: str, port: int) -> socket.socket:
