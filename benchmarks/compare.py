@@ -4,14 +4,10 @@ import argparse
 import asyncio
 import sys
 
-import aiohttp
 from servers import TRANSOM, running
-from workloads import PROSE, WORKLOADS, Client
+from workloads import WORKLOADS, connected, prose_tokens
 
 from transom.host import usable_cores
-from transom.loading.checkpoint import open_checkpoint
-from transom.options import EngineOptions
-from transom.prompts import PromptEncoder
 
 _MEMORY = "resident memory"
 
@@ -19,12 +15,10 @@ _MEMORY = "resident memory"
 async def measure(command: list[str], names: list[str], prose_ids: list[int]) -> dict[str, float]:
     results = {}
     with running(command) as server:
-        connector = aiohttp.TCPConnector(force_close=True)  # llama-server drops a connection after each stream
-        async with aiohttp.ClientSession(server.url, connector=connector, timeout=aiohttp.ClientTimeout()) as session:
-            warm_up = Client(session, prose_ids, seed=-1000)
-            await warm_up.complete(warm_up.prompt(64), 16)
+        async with connected(server.url, prose_ids) as client:
             for name in names:
-                results[name] = await WORKLOADS[name].run(Client(session, prose_ids, seed=list(WORKLOADS).index(name)))
+                client.random.seed(name)
+                results[name] = await WORKLOADS[name].run(client)
                 print(f"  {name}: {results[name]:.2f} {WORKLOADS[name].unit}", file=sys.stderr)
         return results | {_MEMORY: server.resident_bytes() / 2**30}
 
@@ -36,12 +30,12 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     arguments = parser.parse_args()
 
-    tokenizer = PromptEncoder(open_checkpoint(arguments.model, None), EngineOptions()).required_tokenizer()
-    prose_ids, _ = tokenizer.encode(PROSE)
+    prose_ids = prose_tokens(arguments.model)
     commands = {"Transom": [*TRANSOM, arguments.model]}
     if arguments.llama_server:
         flags = ["-t", str(usable_cores()), "-np", "16", "-c", "147456", "-fa", "on"]
         commands["llama-server"] = [arguments.llama_server, "-m", arguments.model, *flags]
+        commands["with --swa-full"] = [*commands["llama-server"], "--swa-full"]
     results = {}
     for server, command in commands.items():
         print(server, file=sys.stderr)

@@ -67,7 +67,9 @@ class Soak:
 
     async def streamed_question(self) -> None:
         prompt = self.random.choice(self.documents) + self.text(100)
-        extra = self.random.choice([{}, {"n": 3}, {"logprobs": 3}, {"stop": " the"}, {"cache_salt": self.text(40)}])
+        extra: Any = self.random.choice(
+            [{}, {"n": 3}, {"logprobs": 3}, {"stop": " the"}, {"cache_salt": self.text(40)}]
+        )
         await self.post("/v1/completions", self.body(prompt=prompt, stream=True, **extra))
 
     async def bad_request(self) -> None:

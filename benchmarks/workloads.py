@@ -1,14 +1,19 @@
 """The workloads, as streamed completions of token ids from real prose."""
 
 import asyncio
+import contextlib
 import json
 import random
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from pydoc_data.topics import topics
 
 import aiohttp
+
+from transom.loading.checkpoint import open_checkpoint
+from transom.options import EngineOptions
+from transom.prompts import PromptEncoder
 
 PROSE = "\n\n".join(dict.fromkeys(topics.values()))  # the Python language reference, which ships with Python
 _GEMMA_SAMPLING = {"temperature": 1.0, "top_k": 64, "top_p": 0.95, "min_p": 0.0}
@@ -30,7 +35,8 @@ class Client:
         """A random token comes first, so that no two prompts share a prefix."""
         return [self._bos, self.random.randrange(1000, 30_000), *self.passage(length - 2)]
 
-    async def complete(self, prompt: list[int], tokens: int) -> None:
+    async def complete(self, prompt: list[int], tokens: int, arrivals: list[float] | None = None) -> None:
+        """Notes in `arrivals` when each chunk came."""
         body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, **_GEMMA_SAMPLING}
         usage = {}
         async with self._session.post(
@@ -38,6 +44,8 @@ class Client:
         ) as response:
             response.raise_for_status()
             async for line in response.content:
+                if arrivals is not None and line.startswith(b"data: {"):
+                    arrivals.append(time.perf_counter())
                 if b'"completion_tokens"' in line:
                     usage = json.loads(line.removeprefix(b"data: "))["usage"]
         if (usage.get("prompt_tokens"), usage.get("completion_tokens")) != (len(prompt), tokens):
@@ -55,13 +63,26 @@ class Client:
         return time.perf_counter() - start
 
 
+@contextlib.asynccontextmanager
+async def connected(url: str, prose_ids: list[int]) -> AsyncIterator[Client]:
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)  # llama-server drops a connection after each stream
+    async with aiohttp.ClientSession(url, connector=connector, timeout=aiohttp.ClientTimeout()) as session:
+        client = Client(session, prose_ids, seed=1000)
+        await client.complete(client.prompt(64), 16)  # warm up
+        yield client
+
+
+def prose_tokens(model: str) -> list[int]:
+    return PromptEncoder(open_checkpoint(model, None), EngineOptions()).required_tokenizer().encode(PROSE)[0]
+
+
 async def one_stream(client: Client) -> float:
     return 600 / await client.timed([(client.prompt(100), 200) for _ in range(3)])
 
 
-async def chat_mix(client: Client) -> float:
-    jobs = [(client.prompt(client.random.randint(200, 900)), client.random.randint(64, 192)) for _ in range(32)]
-    return sum(tokens for _, tokens in jobs) / await client.timed(jobs, streams=16)
+async def chat_mix(client: Client, requests: int = 32, streams: int = 16) -> float:
+    jobs = [(client.prompt(client.random.randint(200, 900)), client.random.randint(64, 192)) for _ in range(requests)]
+    return sum(tokens for _, tokens in jobs) / await client.timed(jobs, streams)
 
 
 async def long_prompt(client: Client) -> float:

@@ -1,6 +1,5 @@
 """Warm answers against transformers, which computes everything cold."""
 
-import os
 import random
 from array import array
 
@@ -77,7 +76,7 @@ def test_next_regenerated_and_edited_turns(load, tiny_folder, tmp_path, template
             [{"role": "system", "content": "s" * 70}, *messages], SamplingParams(max_tokens=50, logit_bias=letters)
         )
         prompt = result.prompt_token_ids
-        parting = max((len(os.path.commonprefix([prompt[:-1], other])) for other in seen), default=0)
+        parting = max((n for other in seen for n in range(len(prompt)) if prompt[:n] == other[:n]), default=0)
         assert parting - 16 < result.cached_tokens <= parting
         seen.append(prompt + result.outputs[0].token_ids[:-1])
         return result.outputs[0].text

@@ -17,7 +17,6 @@ from transom.wire import start_logging
 from transom_server.engine_client import EngineClient
 from transom_server.options import ServerOptions
 
-
 _BACKLOG = 4096
 
 
