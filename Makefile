@@ -4,7 +4,7 @@ BIN := .venv/bin
 # A folder that holds llama-server and bf16.gguf.
 LLAMA_CPP ?= $(shell test -x ../shared/tools/build-llama-cpp && ../shared/tools/build-llama-cpp)
 
-.PHONY: serve test lint bench
+.PHONY: serve test lint bench demo
 
 serve: .venv/installed
 	$(BIN)/transom serve $(MODEL) $(FLAGS)
@@ -17,6 +17,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+demo: .venv/installed
+	$(BIN)/python benchmarks/demo.py
 
 bench: .venv/installed-dev
 	@peer="$(LLAMA_CPP)"; test -n "$$peer" || { echo "Set LLAMA_CPP: see docs/benchmarks.md."; exit 1; }; \

@@ -10,10 +10,12 @@ import httpx
 from servers import TRANSOM, Running, running
 from workloads import Client, chat_mix, connected, follow_up, prose_tokens
 
+from transom_server.bench.target import Sample
+
 
 async def full_cache(server: Running, client: Client) -> str:
-    while server.metric("transom_kv_free_bytes"):
-        await client.complete(client.prompt(500), 1)
+    while not server.cache_is_full():
+        await client.timed([(client.prompt(500), 1)])
     once = int(server.metric("transom_prompt_tokens_total"))
     await client.timed([(client.prompt(500), 1) for _ in range(once // 500 + 1)])
     return f"follow-up after the cache filled twice: {await follow_up(client):.1f} answers/s"
@@ -21,13 +23,13 @@ async def full_cache(server: Running, client: Client) -> str:
 
 async def beside_a_stream(client: Client, disturbance: Awaitable[None]) -> float:
     """The stream's longest gap."""
-    arrivals: list[float] = []
-    stream = asyncio.create_task(client.complete(client.prompt(100), 30_000, arrivals))
+    sample = Sample(time.perf_counter())
+    stream = asyncio.create_task(client.target.send({"prompt": client.prompt(100), "max_tokens": 30_000}, sample))
     await asyncio.sleep(1)
     await disturbance
     await asyncio.sleep(0.5)
     stream.cancel()
-    return max(later - earlier for earlier, later in itertools.pairwise(arrivals))
+    return max(later - earlier for earlier, later in itertools.pairwise(sample.arrivals))
 
 
 async def long_prefill(_server: Running, client: Client) -> str:
@@ -59,14 +61,15 @@ async def huge_bodies(server: Running, client: Client) -> str:
 
     started = time.perf_counter()
     gap = await beside_a_stream(client, disturb())
-    return f"three over-long bodies of 1 to 9 MB, refused in {time.perf_counter() - started - 1.5:.1f} s: longest gap {gap:.2f} s"
+    seconds = time.perf_counter() - started - 1.5
+    return f"three over-long bodies of 1 to 9 MB, refused in {seconds:.1f} s: a stream's longest gap {gap:.2f} s"
 
 
 async def overload(server: Running, client: Client) -> str:
     rates = {}
     for streams in (4, 40):
         client.random.seed(0)
-        rates[streams] = await chat_mix(client, 40, streams)
+        rates[streams] = round(await chat_mix(client, 40, streams), 1)
     return (
         f"chat mix in a cache for 4, by streams: {rates}, {server.metric('transom_preemptions_total'):.0f} preemptions"
     )

@@ -6,14 +6,15 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-TRANSOM = [sys.executable, "-m", "transom_server", "serve"]
+COMMAND = [sys.executable, "-m", "transom_server"]
+TRANSOM = [*COMMAND, "serve"]
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,13 @@ class Running:
     def resident_bytes(self) -> int:
         return sum(process.memory_info().rss for process in (self.process, *self.process.children(recursive=True)))
 
+    def cache_is_full(self) -> bool:
+        """A few pages are always free: those that held no whole block."""
+        return self.metric("transom_kv_free_bytes") < 0.03 * self.metric("transom_kv_capacity_bytes")
+
     def metric(self, name: str) -> float:
         """Summed over its labels."""
-        families = text_string_to_metric_families(httpx.get(f"{self.url}/metrics").text)
+        families = text_string_to_metric_families(_get(f"{self.url}/metrics") or "")
         return sum(sample.value for family in families for sample in family.samples if sample.name == name)
 
 
@@ -39,7 +44,7 @@ def running(command: list[str]) -> Iterator[Running]:
         process = subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log)
         try:
             deadline = time.monotonic() + 600
-            while not _healthy(url):
+            while _get(f"{url}/health") is None:
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
                     sys.exit(f"{command[0]} did not start:\n{log.read()[-2000:]}")
@@ -50,8 +55,10 @@ def running(command: list[str]) -> Iterator[Running]:
             process.wait()
 
 
-def _healthy(url: str) -> bool:
+def _get(url: str) -> str | None:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        return httpx.get(f"{url}/health").is_success
-    except httpx.TransportError:
-        return False
+        with direct.open(url, timeout=30) as response:
+            return str(response.read().decode())
+    except OSError:
+        return None

@@ -107,7 +107,8 @@ async def soak(server: Running, seconds: float, seed: int) -> dict[str, bool]:
         clients = asyncio.gather(*(run.client(deadline) for _ in range(_CLIENTS)))
         memory: list[int] = []
         while not (await asyncio.wait([clients], timeout=seconds / 100))[0]:
-            if memory or not await asyncio.to_thread(server.metric, "transom_kv_free_bytes"):
+            full = await asyncio.to_thread(server.cache_is_full)
+            if memory or full:
                 memory.append(server.resident_bytes() >> 20)
         clients.result()
     await asyncio.sleep(2)  # the last hang-ups reach the engine

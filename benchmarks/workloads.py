@@ -1,19 +1,17 @@
 """The workloads, as streamed completions of token ids from real prose."""
 
-import asyncio
 import contextlib
-import json
 import random
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from pydoc_data.topics import topics
 
-import aiohttp
-
 from transom.loading.checkpoint import open_checkpoint
 from transom.options import EngineOptions
 from transom.prompts import PromptEncoder
+from transom_server.bench.load import Load
+from transom_server.bench.target import Target, connect
+from transom_server.bench.workloads import single
 
 PROSE = "\n\n".join(dict.fromkeys(topics.values()))  # the Python language reference, which ships with Python
 _GEMMA_SAMPLING = {"temperature": 1.0, "top_k": 64, "top_p": 0.95, "min_p": 0.0}
@@ -22,9 +20,9 @@ _GEMMA_SAMPLING = {"temperature": 1.0, "top_k": 64, "top_p": 0.95, "min_p": 0.0}
 class Client:
     """Equal seeds give each server the same prompts."""
 
-    def __init__(self, session: aiohttp.ClientSession, prose_ids: list[int], seed: int) -> None:
+    def __init__(self, target: Target, prose_ids: list[int], seed: int) -> None:
         self.random = random.Random(seed)
-        self._session = session
+        self.target = target
         self._bos, *self._prose = prose_ids
 
     def passage(self, length: int) -> list[int]:
@@ -35,40 +33,21 @@ class Client:
         """A random token comes first, so that no two prompts share a prefix."""
         return [self._bos, self.random.randrange(1000, 30_000), *self.passage(length - 2)]
 
-    async def complete(self, prompt: list[int], tokens: int, arrivals: list[float] | None = None) -> None:
-        """Notes in `arrivals` when each chunk came."""
-        body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, **_GEMMA_SAMPLING}
-        usage = {}
-        async with self._session.post(
-            "/v1/completions", json=body | {"stream": True, "stream_options": {"include_usage": True}}
-        ) as response:
-            response.raise_for_status()
-            async for line in response.content:
-                if arrivals is not None and line.startswith(b"data: {"):
-                    arrivals.append(time.perf_counter())
-                if b'"completion_tokens"' in line:
-                    usage = json.loads(line.removeprefix(b"data: "))["usage"]
-        if (usage.get("prompt_tokens"), usage.get("completion_tokens")) != (len(prompt), tokens):
-            raise RuntimeError(f"asked for {len(prompt)} tokens in and {tokens} out, but the usage was {usage}")
-
     async def timed(self, jobs: list[tuple[list[int], int]], streams: int = 1) -> float:
-        queue = iter(jobs)
-
-        async def work() -> None:
-            for job in queue:
-                await self.complete(*job)
-
-        start = time.perf_counter()
-        await asyncio.gather(*(work() for _ in range(streams)))
-        return time.perf_counter() - start
+        """Seconds to complete (prompt, reply length) jobs."""
+        load = Load(self.target)
+        await load.with_clients((single({"prompt": prompt, "max_tokens": tokens}) for prompt, tokens in jobs), streams)
+        served = sorted((sample.prompt_tokens, sample.output_tokens) for sample in load.samples)
+        if served != sorted((len(prompt), tokens) for prompt, tokens in jobs):
+            raise RuntimeError(f"the usage is not what was asked for: {[(s.failure, s.detail) for s in load.samples]}")
+        return load.seconds
 
 
 @contextlib.asynccontextmanager
 async def connected(url: str, prose_ids: list[int]) -> AsyncIterator[Client]:
-    connector = aiohttp.TCPConnector(limit=0, force_close=True)  # llama-server drops a connection after each stream
-    async with aiohttp.ClientSession(url, connector=connector, timeout=aiohttp.ClientTimeout()) as session:
-        client = Client(session, prose_ids, seed=1000)
-        await client.complete(client.prompt(64), 16)  # warm up
+    async with connect(url, _GEMMA_SAMPLING) as target:
+        client = Client(target, prose_ids, seed=1000)
+        await client.timed([(client.prompt(64), 16)])  # warm up
         yield client
 
 
@@ -94,7 +73,7 @@ async def follow_up(client: Client) -> float:
     seconds = []
     for _ in range(3):
         document = client.prompt(3000)
-        await client.complete(document + client.passage(600), 16)
+        await client.timed([(document + client.passage(600), 16)])
         seconds.append(await client.timed([(document + client.passage(40), 1)]))
     return len(seconds) / sum(seconds)
 

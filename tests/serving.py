@@ -1,8 +1,10 @@
 """A real `transom serve` process on a real socket."""
 
 import contextlib
+import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -73,3 +75,14 @@ def refusal(*arguments, env=None):
     assert done.returncode != 0
     assert "Traceback" not in done.stderr, done.stderr
     return done.stderr.splitlines()[-1]
+
+
+@contextlib.contextmanager
+def raw_request(server, prompt=(5, 6), headers="", **fields):
+    """Sent, and never read."""
+    body = json.dumps({"prompt": prompt, "max_tokens": 10**6, "ignore_eos": True} | fields).encode()
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+        head += f"{headers}Content-Length: {len(body)}\r\n\r\n"
+        connection.sendall(head.encode() + body)
+        yield connection

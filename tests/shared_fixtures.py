@@ -1,7 +1,11 @@
 import functools
+import json
 import os
+import shutil
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 import tiny
 from backends import make_backend
@@ -37,3 +41,17 @@ def real_gemma():
     if not (path := os.environ.get("TRANSOM_TEST_GEMMA")):
         pytest.skip("set TRANSOM_TEST_GEMMA to a GGUF file of Gemma 3 270M")
     return path
+
+
+@pytest.fixture(scope="session")
+def slow_folder(tiny_folder, tmp_path_factory):
+    """A long context, so that a request is still running whenever a test looks. One token's embedding is NaN."""
+    folder = shutil.copytree(tiny_folder("gemma3_text"), tmp_path_factory.mktemp("slow") / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 400_000}))
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    tensors["model.embed_tokens.weight"][tiny.POISON] = torch.nan
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "generation_config.json").write_text(json.dumps({"suppress_tokens": [tiny.POISON]}))
+    return folder

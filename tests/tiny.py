@@ -16,6 +16,7 @@ MERGES = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("i", "n"), ("e", "r"), ("�
 PIECES = SPECIAL + [f"<0x{byte:02X}>" for byte in range(256)] + LETTERS + ["".join(pair) for pair in MERGES]
 IDS = {piece: token for token, piece in enumerate(PIECES)}
 VOCAB = len(PIECES)
+POISON = VOCAB - 1
 
 _COMMON = {
     "vocab_size": VOCAB,

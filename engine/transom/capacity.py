@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from transom.cache.layout import CacheLayout
 from transom.errors import StartupError
-from transom.models.spec import ModelSpec
+from transom.models.spec import ModelSizes, ModelSpec
 from transom.options import EngineOptions
 from transom.sizes import format_size
 
@@ -25,12 +25,7 @@ class Capacity:
     max_step_tokens: int
 
     def table(self) -> str:
-        layout = self.layout
-        lines = [f"{'layers':<8}{'count':>6}{'window':>8}{'bytes/token':>13}{'tokens/page':>13}"]
-        for kind, token_bytes in layout.token_bytes.items():
-            if places := [place for place in layout.layers if place.kind == kind]:
-                window = places[0].window or "-"
-                lines.append(f"{kind:<8}{len(places):>6}{window:>8}{token_bytes:>13,}{places[0].page_tokens:>13}")
+        layout, lines = self.layout, self.layout.table()
         lines.append(f"{'context':>14}{'cache each':>21}{'fit at once':>13}")
         for length in [n for n in (1024, 8192, 32768) if n < self.max_model_len] + [self.max_model_len]:
             pages = layout.pages_for(length)
@@ -42,7 +37,12 @@ def step_tokens(options: EngineOptions, device: str) -> int:
     return options.max_num_batched_tokens or max(_STEP_TOKENS[device], 2 * options.max_num_seqs)
 
 
-def working_bytes(spec: ModelSpec, options: EngineOptions, device: str) -> int:
+def weight_bytes(spec: ModelSizes, device: str, itemsize: int) -> int:
+    head_copy = spec.table_parameters if device == "cpu" else 0
+    return spec.matrix_parameters * itemsize + head_copy
+
+
+def working_bytes(spec: ModelSizes, options: EngineOptions, device: str) -> int:
     """An upper estimate of a step's activations and logits."""
     widest_layer = max(layer.query_heads * layer.kv.key_width for layer in spec.layers)
     row = 3 * spec.mlp_size + 5 * spec.hidden_size + 5 * widest_layer
@@ -55,8 +55,7 @@ def check_before_loading(spec: ModelSpec, options: EngineOptions, device: str, i
             f"--max-model-len {options.max_model_len} is past the {spec.trained_length} tokens that this model was "
             "trained for; lower it."
         )
-    head_copy = spec.table_parameters if device == "cpu" else 0
-    needed = spec.matrix_parameters * itemsize + head_copy + working_bytes(spec, options, device)
+    needed = weight_bytes(spec, device, itemsize) + working_bytes(spec, options, device)
     if needed > free:
         advice = (
             "use --dtype bfloat16 or a smaller model" if itemsize > 2 else "use a smaller model or free some memory"

@@ -13,7 +13,7 @@ from transom.loading.weights import Weights, open_source
 from transom.models.decoder import Decoder
 from transom.options import EngineOptions
 from transom.pace import Costs, Pace
-from transom.request import Decoding, Event, FinishReason, Opening, Request
+from transom.request import Decoding, Event, FinishReason, Request
 from transom.runner.batch import BatchBuilder
 from transom.runner.device import choose_backend
 from transom.runner.runner import Draw, Runner
@@ -88,6 +88,7 @@ class Engine:
             cached_pages=len(scheduler.pool.cached),
             running_tokens=sum(sequence.computed for sequence in scheduler.running.values()),
             preemptions=scheduler.preemptions,
+            stalls=dict(scheduler.stalls),
             device_bytes=torch.cuda.memory_reserved() if self._on_gpu else 0,
         )
 
@@ -98,11 +99,7 @@ def _accept(draw: Draw) -> Event:
     request = sequence.request
     if token is None:
         return Event(request.id, finish_reason="error", error="The model's logits were not finite for this request.")
-    opening = (
-        None
-        if sequence.generated
-        else Opening(sequence.queue_seconds or 0, sequence.cached_tokens, sequence.prompt_logprobs)
-    )
+    opening = None if sequence.generated else sequence.opening()
     if not request.max_tokens:
         return Event(request.id, finish_reason="length", opening=opening)
     sequence.tokens.append(token)

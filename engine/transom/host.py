@@ -1,6 +1,8 @@
-"""The memory and cores that this process may use, inside a container or not."""
+"""The memory, cores and files that this process may use, inside a container or not."""
 
+import contextlib
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -37,6 +39,14 @@ def usable_cores(root: Path = Path("/")) -> int:
             case [quota, period] if quota.isdecimal():
                 limits.append(int(quota) // int(period))
     return max(1, min(limits))
+
+
+def raise_open_file_limit() -> None:
+    """Each stream is a file descriptor, and the usual soft limit is 1,024 or less."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        wanted = 65_536 if hard == resource.RLIM_INFINITY else hard
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

@@ -38,11 +38,11 @@ def switch(text: str) -> bool:
     return word in ("1", "true", "yes", "on")
 
 
-def _size(text: str) -> int:
+def size(text: str) -> int:
     return parse_size(str(text))
 
 
-def _json_object(text: str) -> dict[str, Any]:
+def json_object(text: str) -> dict[str, Any]:
     value = json.loads(text) if isinstance(text, str) else text
     if not isinstance(value, dict):
         raise ValueError(f"{text!r} is not a JSON object")
@@ -68,12 +68,12 @@ class Options:
 class EngineOptions(Options):
     revision: str | None = option(None, "branch, tag or commit of a hub model")
     chat_template: str | None = option(None, "a Jinja file to use in place of the model's template")
-    default_chat_template_kwargs: dict[str, Any] | None = option(None, "template variables, as JSON", _json_object)
+    default_chat_template_kwargs: dict[str, Any] | None = option(None, "template variables, as JSON", json_object)
     language_model_only: bool = option(False, "load no vision tower (none is ever loaded)", switch)
     device: str = option("auto", "auto takes a GPU if there is one", choices=("auto", "cpu", "cuda"))
     dtype: str = option("auto", "of weights and cache; auto is bfloat16", choices=("auto", "bfloat16", "float32"))
     load_format: str = option("auto", "dummy makes random weights", choices=("auto", "dummy"))
-    kv_cache_memory_bytes: int | None = option(None, "cache size, such as 4GiB (default: from free memory)", _size)
+    kv_cache_memory_bytes: int | None = option(None, "cache size, such as 4GiB (default: from free memory)", size)
     gpu_memory_utilization: float = option(0.9, "share of the GPU's memory to use", fraction)
     max_model_len: int | None = option(None, "context limit (default: the trained one, if it fits)", positive)
     max_num_seqs: int = option(256, "sequences that may run at once", positive)

@@ -19,10 +19,9 @@ class Costs:
 
     @classmethod
     def of(cls, spec: ModelSpec) -> "Costs":
-        layers = spec.matrix_parameters - spec.table_parameters * (1 if spec.tied_head else 2)
         global_layers = (layer for layer in spec.layers if not layer.window)
         attention = sum(layer.query_heads * (layer.kv.key_width + layer.kv.value_width) for layer in global_layers)
-        return cls(attention / layers, spec.table_parameters / layers)
+        return cls(attention / spec.block_parameters, spec.table_parameters / spec.block_parameters)
 
     def per_token(self, sequence: Sequence) -> float:
         needs_logits = sequence.gap == 1 or sequence.scoring

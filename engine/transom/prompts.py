@@ -1,5 +1,6 @@
 """From text, token ids or a chat to a prompt."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +14,8 @@ from transom.text.chat import Chat, ChatTemplate
 from transom.text.tokenizer import Tokenizer
 from transom.text.vocabulary import load_vocabulary
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -23,10 +26,12 @@ class Prompt:
 
 class PromptEncoder:
     def __init__(self, checkpoint: Checkpoint, options: EngineOptions) -> None:
-        family, vocabulary = FAMILIES[checkpoint.spec.family], load_vocabulary(checkpoint.path)
+        family = FAMILIES[checkpoint.spec.family]
+        vocabulary = load_vocabulary(checkpoint.path) if checkpoint.path else None
         self.tokenizer: Tokenizer | None = None
         self.stop_ids = checkpoint.stop_ids
         self._template: ChatTemplate | None = None
+        self._expected_bos: int | None = None
         self._trained_length = checkpoint.spec.trained_length
         if vocabulary is None:
             if options.chat_template:
@@ -38,8 +43,13 @@ class PromptEncoder:
         if source is not None:
             self._template = ChatTemplate(source, vocabulary, options.default_chat_template_kwargs or {})
         self.tokenizer = Tokenizer(vocabulary, family.needs_bos)
+        self._expected_bos = self.tokenizer.bos if family.needs_bos else None
         stop_ids = map(self.tokenizer.token_id, (*family.stop_tokens, vocabulary.named_tokens.get("eos_token", "")))
         self.stop_ids |= {token for token in stop_ids if token is not None}
+
+    @property
+    def input_kinds(self) -> list[str]:
+        return ["token_ids", *["text"] * bool(self.tokenizer), *["chat"] * bool(self._template)]
 
     def required_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -48,6 +58,7 @@ class PromptEncoder:
 
     def encode(self, prompt: str | Sequence[int] | Chat, add_bos: bool = True) -> Prompt:
         if not isinstance(prompt, str | Chat):
+            self._check_bos(prompt)
             return Prompt(prompt)
         tokenizer = self.required_tokenizer()
         text, marks = (prompt, []) if isinstance(prompt, str) else self._render(prompt)
@@ -55,6 +66,15 @@ class PromptEncoder:
             raise too_long(self._trained_length, f"at least {at_least}")
         token_ids, offsets = tokenizer.encode(text, add_bos, marks)
         return Prompt(token_ids, prompt if isinstance(prompt, str) else None, offsets)
+
+    def _check_bos(self, token_ids: Sequence[int]) -> None:
+        if self._expected_bos is not None and len(token_ids) and token_ids[0] != self._expected_bos:
+            logger.warning(
+                "A token-id prompt does not start with BOS (%d), without which Gemma scores badly. "
+                "For lm-eval, add add_bos_token=True to --model_args. This is logged once.",
+                self._expected_bos,
+            )
+            self._expected_bos = None
 
     def _render(self, chat: Chat) -> tuple[str, list[int]]:
         if self._template is None:

@@ -51,6 +51,7 @@ class Opening(NamedTuple):
     """What a request's first event also carries."""
 
     queue_seconds: float
+    prefill_seconds: float
     cached_tokens: int
     prompt_logprobs: list[Logprobs]  # from the prompt's second token on
 

@@ -1,7 +1,7 @@
 """Decides each step: which sequences run, and how many tokens each computes."""
 
 import itertools
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from typing import TypeAlias
 
@@ -25,6 +25,7 @@ class Scheduler:
         self.running: dict[int, Sequence] = {}  # oldest first
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
         self.preemptions = 0
+        self.stalls: Counter[str] = Counter()  # steps that left a request waiting, by what it lacked
         self._layout, self._pace = layout, pace
         self._max_sequences = max_sequences
         self._reuse_prefixes = reuse_prefixes
@@ -100,12 +101,14 @@ class Scheduler:
         """Start waiting sequences in order, while each whole prompt fits beside what running prompts still need."""
         for sequence in list(itertools.islice(self.waiting.values(), 2 * self._max_sequences)):
             if len(self.running) >= self._max_sequences or not budget.allows(sequence):
+                self.stalls["slots" if len(self.running) >= self._max_sequences else "compute"] += 1
                 return
             if self._reuse_prefixes and any(_is_computing_for(other, sequence) for other in prefilling):
                 continue
             trail = Trail(self._layout, self.pool, sequence.request, sequence.tokens, sequence.reusable)
             needed = self._layout.pages_for(len(sequence.tokens)) - trail.shared_pages()
             if needed + sum(map(self._still_needs, prefilling)) > self.pool.available:
+                self.stalls["cache"] += 1
                 return
             self.running[sequence.request.id] = self.waiting.pop(sequence.request.id)
             sequence.start(SequencePages(self._layout, self.pool, self._pace.max_tokens, trail), trail.resumes_at)

@@ -4,7 +4,7 @@ import time
 from array import array
 
 from transom.cache.tables import SequencePages
-from transom.request import Logprobs, Request
+from transom.request import Logprobs, Opening, Request
 
 
 class Sequence:
@@ -15,9 +15,9 @@ class Sequence:
         self.tokens: array[int] = request.prompt  # shared among choices until this one first runs
         self.computed = 0
         self.prompt_logprobs: list[Logprobs] = []
-        self.queue_seconds: float | None = None
         self.cached_tokens = 0
         self._arrived = time.monotonic()
+        self._started: float | None = None
         self._pages: SequencePages | None = None
 
     @property
@@ -45,10 +45,15 @@ class Sequence:
 
     def start(self, pages: SequencePages, computed: int) -> None:
         self._pages, self.computed = pages, computed
-        if self.queue_seconds is None:  # what a preempted sequence finds again is its own work, not a hit
+        if self._started is None:  # what a preempted sequence finds again is its own work, not a hit
             self.cached_tokens = computed
-            self.queue_seconds = time.monotonic() - self._arrived
+            self._started = time.monotonic()
             self.tokens = array("i", self.tokens)
+
+    def opening(self) -> Opening:
+        assert self._started is not None
+        waited, ran = self._started - self._arrived, time.monotonic() - self._started
+        return Opening(waited, ran, self.cached_tokens, self.prompt_logprobs)
 
     def stop(self) -> None:
         self.pages.release()

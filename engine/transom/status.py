@@ -24,4 +24,5 @@ class EngineStats:
     cached_pages: int = 0
     running_tokens: int = 0
     preemptions: int = 0
+    stalls: dict[str, int] = field(default_factory=dict)
     device_bytes: int = 0

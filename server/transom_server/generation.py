@@ -29,6 +29,7 @@ class Generation:
         self._news = asyncio.Event()
         self._finish_reasons: list[str] = []
         self._error: TransomError | None = None
+        self._first_token_at: dict[int, float] = {}
         self._last_token_at: dict[int, float] = {}
         self._started_at = 0.0
         self._closed = False
@@ -52,6 +53,7 @@ class Generation:
         self._metrics.count_request(outcome)
         if outcome in ("stop", "length"):
             self._metrics.request_seconds.observe(time.monotonic() - self._started_at)
+            self._metrics.longest_reply.observe(max(reply.generated for reply in self.replies))
 
     async def outputs(self, patience: float) -> AsyncIterator[tuple[int, Output] | None]:
         """(choice index, piece), or None after each `patience` seconds of silence."""
@@ -83,6 +85,8 @@ class Generation:
         self._news.set()
         if output.finish_reason:
             self._engine.cancel(reply.request.id)  # a stop string ends it here first
+            decode_seconds = self._last_token_at[index] - self._first_token_at[index]
+            self._metrics.count_finished(reply, output.finish_reason, decode_seconds)
             self._finish_reasons.append(output.finish_reason)
             if len(self._finish_reasons) == len(self.replies):
                 self.close("length" if "length" in self._finish_reasons else "stop")
@@ -94,6 +98,8 @@ class Generation:
     def _measure(self, index: int, event: Event) -> None:
         metrics, request, now = self._metrics, self.replies[index].request, time.monotonic()
         if event.opening:
+            self._first_token_at[index] = now
+            metrics.prefill_seconds.observe(event.opening.prefill_seconds)
             metrics.queue_seconds.observe(event.opening.queue_seconds)
             metrics.first_token_seconds.observe(now - self._started_at)
             if request.choice == 0:

@@ -8,10 +8,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from transom.status import EngineInfo
+from transom.text.reply import Reply
 from transom_server.engine_client import EngineClient
 
 _OUTCOMES = ("stop", "length", "aborted", "rejected", "error")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.07, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
+
+_TOKENS = tuple(step * 10**power for power in range(6) for step in (1, 2, 5))
 
 _ROUTER_NAMES = [
     ("transom_requests_running", "vllm:num_requests_running"),
@@ -28,6 +31,13 @@ _DASHBOARD_NAMES = [
     ("transom_inter_token_seconds", "vllm:inter_token_latency_seconds"),
     ("transom_queue_seconds", "vllm:request_queue_time_seconds"),
     ("transom_request_seconds", "vllm:e2e_request_latency_seconds"),
+    ("transom_prefill_seconds", "vllm:request_prefill_time_seconds"),
+    ("transom_decode_seconds", "vllm:request_decode_time_seconds"),
+    ("transom_per_output_token_seconds", "vllm:request_time_per_output_token_seconds"),
+    ("transom_prompt_length_tokens", "vllm:request_prompt_tokens"),
+    ("transom_reply_length_tokens", "vllm:request_generation_tokens"),
+    ("transom_longest_reply_tokens", "vllm:request_max_num_generation_tokens"),
+    ("transom_finished_sequences", "vllm:request_success"),
 ]
 
 
@@ -45,7 +55,8 @@ class Metrics(Collector):
             return Counter(f"transom_{name}", meaning, labels, registry=registry)
 
         def histogram(name: str, meaning: str) -> Histogram:
-            return Histogram(f"transom_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)
+            buckets = _SECONDS if name.endswith("_seconds") else _TOKENS
+            return Histogram(f"transom_{name}", meaning, buckets=buckets, registry=registry)
 
         self._requests = counter("requests", "Generation requests that have ended", "outcome")
         for outcome in _OUTCOMES:
@@ -53,10 +64,29 @@ class Metrics(Collector):
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, each prompt counted once")
         self.cached_tokens = counter("cached_tokens", "Prompt tokens that were read from the cache")
         self.generated_tokens = counter("generated_tokens", "Tokens generated")
-        self.first_token_seconds = histogram("time_to_first_token", "From arrival to a choice's first token")
-        self.inter_token_seconds = histogram("inter_token", "Between a choice's tokens")
-        self.queue_seconds = histogram("queue", "From reaching the engine to first running")
-        self.request_seconds = histogram("request", "From arrival to the last token, for completed requests")
+        self.first_token_seconds = histogram("time_to_first_token_seconds", "From arrival to a choice's first token")
+        self.inter_token_seconds = histogram("inter_token_seconds", "Between a choice's tokens")
+        self.queue_seconds = histogram("queue_seconds", "From reaching the engine to first running")
+        self.request_seconds = histogram("request_seconds", "From arrival to the last token, for completed requests")
+        self.prefill_seconds = histogram("prefill_seconds", "From first running to the first token")
+        self.longest_reply = histogram("longest_reply_tokens", "The longest choice of each completed request")
+        self._decode_seconds = histogram("decode_seconds", "From a finished sequence's first token to its last")
+        self._per_token_seconds = histogram(
+            "per_output_token_seconds", "A finished sequence's mean time between tokens"
+        )
+        self._prompt_length = histogram("prompt_length_tokens", "Of finished sequences")
+        self._reply_length = histogram("reply_length_tokens", "Of finished sequences")
+        self._finished = counter("finished_sequences", "Sequences that ran to their end", "finished_reason")
+        for reason in ("stop", "length"):
+            self._finished.labels(reason)
+
+    def count_finished(self, reply: Reply, reason: str, decode_seconds: float) -> None:
+        self._finished.labels(reason).inc()
+        self._prompt_length.observe(len(reply.request.prompt))
+        self._reply_length.observe(reply.generated)
+        self._decode_seconds.observe(decode_seconds)
+        if reply.generated > 1:
+            self._per_token_seconds.observe(decode_seconds / (reply.generated - 1))
 
     def count_request(self, outcome: str) -> None:
         self._requests.labels(outcome).inc()
@@ -114,3 +144,9 @@ class _EngineCollector(Collector):
         ):
             yield GaugeMetricFamily(f"transom_{name}", meaning, amount)
         yield CounterMetricFamily("transom_preemptions", "Times that a sequence gave up its pages", stats.preemptions)
+        stalls = CounterMetricFamily(
+            "transom_admission_stalls", "Steps that left a request waiting", labels=["lacking"]
+        )
+        for lacking in ("cache", "slots", "compute"):
+            stalls.add_metric([lacking], stats.stalls.get(lacking, 0))
+        yield stalls

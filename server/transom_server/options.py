@@ -1,9 +1,12 @@
-"""The flags of `transom serve` that the library does not have."""
+"""Each command's flags, beside those that `serve` shares with the library."""
 
 import json
+import math
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-from transom.options import Options, option, positive, switch
+from transom.options import Options, json_object, option, positive, size, switch
 
 
 def _port(text: str) -> int:
@@ -40,3 +43,65 @@ class ServerOptions(Options):
     shutdown_timeout: int = option(25, "seconds that running requests get to finish after SIGTERM", positive)
     allowed_origins: tuple[str, ...] = option((), "web origins whose pages may call the server, or *", _origins)
     vllm_metrics: bool = option(False, "also export metrics under vLLM's names", switch)
+
+
+def _counts(text: str) -> tuple[int, ...]:
+    return tuple(map(positive, text.split(","))) if isinstance(text, str) else tuple(text)
+
+
+def _amount(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise ValueError(f"{text!r} is not a positive number")
+    return float(text)
+
+
+def _amounts(text: str) -> tuple[float, ...]:
+    return tuple(map(_amount, text.split(","))) if isinstance(text, str) else tuple(text)
+
+
+def _plot_file(text: str) -> str:
+    """Checked now, not after a long run."""
+    path = Path(text).expanduser()
+    if path.suffix.lower() not in (".png", ".svg", ".pdf") or not path.parent.is_dir():
+        raise ValueError(f"{text!r} is not a .png, .svg or .pdf file in a folder that exists")
+    return str(path)
+
+
+@dataclass
+class ReportOptions(Options):
+    json: bool = option(False, "print JSON in place of the table", switch)
+    plot: str | None = option(None, "also draw a plot, as PNG, SVG or PDF", _plot_file)
+
+
+@dataclass
+class PlanOptions(ReportOptions):
+    kv_cache_memory_bytes: int | None = option(None, "the cache's size (default: 40GiB)", size)
+    memory: int | None = option(None, "the whole device's memory; weights and working memory are taken off", size)
+    context: tuple[int, ...] = option((), "a context length; may be repeated", _counts)
+    device: str = option("cuda", "whose weights and working memory --memory assumes", choices=("cpu", "cuda"))
+    dtype: str = option("bfloat16", "of weights and cache", choices=("auto", "bfloat16", "float32"))
+    kv_cache_dtype: str = option("auto", "8-bit caches can be planned but not served", choices=("auto", "int8", "fp8"))
+    revision: str | None = option(None, "branch, tag or commit of a hub model")
+
+
+@dataclass
+class BenchOptions(ReportOptions):
+    concurrency: tuple[int, ...] = option((), "clients at each level, with commas between (default: 1,4,16)", _counts)
+    request_rate: tuple[float, ...] = option(
+        (), "Poisson arrivals per second at each level, in place of that", _amounts
+    )
+    find_limit: bool = option(False, "search for the highest concurrency that meets the targets", switch)
+    max_ttft: float = option(5.0, "target for p99 seconds to the first token", _amount)
+    max_itl: float = option(0.5, "target for p99 seconds between tokens", _amount)
+    max_concurrency: int = option(1024, "where the search ends", positive)
+    workload: str = option("random", "what is sent", choices=("random", "chat", "document"))
+    prompts: str | None = option(None, "a text file with a prompt on each line, or a .jsonl file, to send instead")
+    input_len: int = option(256, "about how many tokens in a prompt, a chat turn or the document", positive)
+    output_len: int = option(64, "tokens in each reply", positive)
+    turns: int = option(4, "in each chat", positive)
+    num_prompts: int | None = option(None, "prompts or chats at each level (default: by its load)", positive)
+    seed: int | None = option(None, "repeats a run's prompts and arrivals (default: a new one, which is reported)", int)
+    model: str | None = option(None, "the name to send (default: the first that the server lists)")
+    api_key: str | None = option(None, "sent as a bearer token", _secret)
+    extra_body: dict[str, Any] | None = option(None, "JSON to add to each request; null removes a field", json_object)
+    timeout: float = option(600.0, "seconds after which a request fails", _amount)

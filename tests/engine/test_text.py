@@ -168,3 +168,11 @@ def test_only_whole_characters_come_out(make_encoder):
     tokens, _ = tokenizer.encode("a日🙂", add_bos=False)
     assert [piece.text for piece in reply_to(tokenizer, tokens)] == ["a", "", "", "日", "", "", "", "🙂"]
     assert joined(reply_to(tokenizer, tokens[:-1])).text == "a日"
+
+
+def test_gemma_token_ids_without_bos_are_logged_once(make_encoder, caplog):
+    encoder = make_encoder()
+    encoder.encode([IDS["<bos>"], 9])
+    assert "BOS" not in caplog.text
+    assert [encoder.encode([9, 9]).token_ids for _ in range(2)] == [[9, 9]] * 2
+    assert caplog.text.count("add_bos_token=True") == 1

@@ -2,36 +2,17 @@
 
 import contextlib
 import json
-import shutil
 import signal
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import psutil
 import pytest
-import torch
-from safetensors.torch import load_file, save_file
 
-from serving import serve, wait_for
-from tiny import VOCAB, WINDOW, random_prompt
+from serving import raw_request, serve, wait_for
+from tiny import POISON, WINDOW, random_prompt
 
-POISON = VOCAB - 1
 KEY = {"Authorization": "Bearer sesame"}
-
-
-@pytest.fixture(scope="module")
-def slow_folder(tiny_folder, tmp_path_factory):
-    """A long context, so that a request is still running whenever a test looks. One token's embedding is NaN."""
-    folder = shutil.copytree(tiny_folder("gemma3_text"), tmp_path_factory.mktemp("slow") / "model")
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 400_000}))
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
-    tensors["model.embed_tokens.weight"][POISON] = torch.nan
-    save_file(tensors, folder / "model.safetensors")
-    (folder / "generation_config.json").write_text(json.dumps({"suppress_tokens": [POISON]}))
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -47,17 +28,6 @@ def narrow(slow_folder):
         '["https://app.example"]',
     ) as server:
         yield server
-
-
-@contextlib.contextmanager
-def raw_request(server, prompt=(5, 6), **fields):
-    """Sent, and never read."""
-    body = json.dumps({"prompt": prompt, "max_tokens": 10**6, "ignore_eos": True} | fields).encode()
-    with socket.create_connection(("127.0.0.1", server.port)) as connection:
-        head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
-        head += f"Content-Length: {len(body)}\r\n\r\n"
-        connection.sendall(head.encode() + body)
-        yield connection
 
 
 def wait_for_load(server, running, waiting=0):
@@ -147,7 +117,12 @@ def test_counters_follow_usage(narrow):
     narrow.http.post("/v1/completions", json={"prompt": "a", "n": 0})
     change = {key: value - before[key] for key, value in narrow.metrics().items()}
     assert (change["transom_prompt_tokens_total"], change["transom_generated_tokens_total"]) == (30, 14)
-    assert change["vllm:generation_tokens_total", "m"] == 14
+    assert change["vllm:generation_tokens_total", "m"] == change["vllm:request_generation_tokens_sum", "m"] == 14
+    assert change["vllm:request_max_num_generation_tokens_sum", "m"] == 7
+    assert change["vllm:request_success_total", "length", "m"] == 2
+    assert change["vllm:request_decode_time_seconds_sum", "m"] == pytest.approx(
+        change["transom_inter_token_seconds_sum"]
+    )
     outcomes = {key[1]: value for key, value in change.items() if key[0] == "transom_requests_total"}
     assert outcomes == {"stop": 0, "length": 1, "aborted": 0, "rejected": 1, "error": 0}
     counts = [

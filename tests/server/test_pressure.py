@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +10,7 @@ import aiohttp
 
 from serving import serve
 from tiny import random_prompt
+from transom.host import raise_open_file_limit
 
 
 async def post_all(server, bodies):
@@ -21,8 +21,7 @@ async def post_all(server, bodies):
 
 
 def test_a_thousand_open_streams(server):
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2048), hard))
+    raise_open_file_limit()
     bodies = [{"prompt": random_prompt(9, seed), "stream": True, "ignore_eos": True} for seed in range(1000)]
     for status, text in asyncio.run(post_all(server, bodies)):
         assert (status, text.count('"choices"')) == (200, 16)

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from transom.models.spec import LayerSpec
 from transom_kernels.geometry import BLOCK_TOKENS, ceil_div
 
 _PADDING_ALLOWED = 0.05
+_SCALE_BYTES = 8  # an 8-bit cache has a float32 for the keys, and one for the values, of each token and head
 
 
 @dataclass(frozen=True)
@@ -29,22 +31,34 @@ class CacheLayout:
     def __init__(self, layers: Sequence[LayerSpec], itemsize: int) -> None:
         self.itemsize = itemsize
         self.window = max(layer.window or 0 for layer in layers)
+        scales = _SCALE_BYTES if itemsize == 1 else 0
+        costs = [
+            0 if layer.shares_cache else layer.stored.token_elements * itemsize + layer.kv.heads * scales
+            for layer in layers
+        ]
         self.token_bytes = {
-            kind: sum(layer.kv.token_elements * itemsize for layer in layers if layer.kind == kind)
+            kind: sum(cost for cost, layer in zip(costs, layers, strict=True) if layer.kind == kind)
             for kind in ("local", "global")
         }
         self.kinds = [kind for kind, nbytes in self.token_bytes.items() if nbytes]
-        self.uniform_token_bytes = sum(
-            layer.kv.heads * (layer.kv.key_width + layer.kv.value_width) * itemsize for layer in layers
-        )
+        owners = [layer.kv for layer in layers if not layer.shares_cache]
+        self.uniform_token_bytes = sum(kv.heads * (kv.key_width + kv.value_width) * itemsize for kv in owners)
         self.page_tokens = dict(zip(self.token_bytes, _matching_runs(*self.token_bytes.values()), strict=True))
         self.layers: list[LayerPlace] = []
-        filled = dict.fromkeys(self.token_bytes, 0)
-        for layer in layers:
-            token_bytes, tokens = layer.kv.token_elements * itemsize, self.page_tokens[layer.kind]
-            self.layers.append(LayerPlace(layer.kind, layer.window or 0, token_bytes, tokens, filled[layer.kind]))
-            filled[layer.kind] += tokens * token_bytes
+        filled: Counter[str] = Counter()
+        for cost, layer in zip(costs, layers, strict=True):
+            tokens = self.page_tokens.get(layer.kind, 0)
+            self.layers.append(LayerPlace(layer.kind, layer.window or 0, cost, tokens, filled[layer.kind]))
+            filled[layer.kind] += tokens * cost
         self.page_bytes = max(filled.values())
+
+    def table(self) -> list[str]:
+        lines = [f"{'layers':<8}{'count':>6}{'window':>8}{'bytes/token':>13}{'tokens/page':>13}"]
+        for kind in ("local", "global", "shared"):
+            if places := [place for place in self.layers if place.kind == kind]:
+                window, tokens = self.window if kind == "local" else "-", places[0].page_tokens or "-"
+                lines.append(f"{kind:<8}{len(places):>6}{window:>8}{self.token_bytes.get(kind, 0):>13,}{tokens:>13}")
+        return lines
 
     def ring_slots(self, tokens_in_flight: int) -> int:
         """The most local pages that a step of this many tokens, from the start of a block, can touch."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from transom.errors import RequestError, StartupError
 from transom.loading.files import read_json
@@ -16,7 +16,7 @@ _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 
 @dataclass(frozen=True)
 class Checkpoint:
-    path: Path  # a folder, or a GGUF file
+    path: Path | None  # a folder or a GGUF file; a bare config has neither
     repo: str | None  # where the folder's weights download from
     spec: ModelSpec
     sampling_defaults: dict[str, Any]
@@ -24,16 +24,35 @@ class Checkpoint:
     suppressed_ids: frozenset[int]
 
 
-def open_checkpoint(model: str, revision: str | None) -> Checkpoint:
+class Located(NamedTuple):
+    path: Path | None
+    repo: str | None
+    config: dict[str, Any]
+    generation_config: dict[str, Any]
+
+
+def built_in_shapes() -> dict[str, Any]:
+    return read_json(Path(__file__).parents[1] / "models" / "shapes.json")
+
+
+def locate(model: str, revision: str | None) -> Located:
     path, repo = Path(model).expanduser(), None
     if not path.exists():
-        if model.startswith(("/", ".", "~")) or model.endswith(".gguf") or not model:
+        if shape := built_in_shapes().get(model):
+            return Located(None, None, shape, {})
+        if model.startswith(("/", ".", "~")) or model.endswith((".gguf", ".json")) or not model:
             raise StartupError(f"{model!r} does not exist; check the path.")
         from transom.loading import hub
 
         repo, _, quant = model.partition(":")
         path = hub.download_gguf(repo, quant, revision) if quant else hub.download_description(repo, revision)
-    config, generation = _folder_configs(path) if path.is_dir() else _gguf_configs(path)
+    if path.suffix == ".json" and path.is_file():
+        return Located(None, None, read_json(path), {})
+    return Located(path, repo, *(_folder_configs(path) if path.is_dir() else _gguf_configs(path)))
+
+
+def open_checkpoint(model: str, revision: str | None) -> Checkpoint:
+    path, repo, config, generation = locate(model, revision)
     spec = describe(config)
     stop_ids = (_ids(source, "eos_token_id") for source in (config, config.get("text_config") or {}, generation))
     return Checkpoint(

@@ -18,6 +18,10 @@ _SLICE_ELEMENTS = 1 << 21
 
 
 def open_source(checkpoint: Checkpoint) -> TensorSource:
+    if checkpoint.path is None:
+        raise StartupError(
+            "A built-in shape or a bare config has no weights; give a checkpoint, or --load-format dummy."
+        )
     if checkpoint.path.is_file():
         from transom.loading.gguf_source import GgufSource
 

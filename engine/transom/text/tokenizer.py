@@ -25,7 +25,7 @@ class Tokenizer:
         self.special_ids = frozenset(token for token, added in self._added.items() if added.special)
         self.longest_piece = max(len(inner.id_to_token(token) or "") for token in range(self.size))
         wants_bos = needs_bos or vocabulary.adds_bos
-        self._bos = self.token_id(vocabulary.named_tokens.get("bos_token", "<bos>")) if wants_bos else None
+        self.bos = self.token_id(vocabulary.named_tokens.get("bos_token", "<bos>")) if wants_bos else None
 
     def token_id(self, piece: str) -> int | None:
         token: int | None = self._inner.token_to_id(piece)
@@ -45,10 +45,10 @@ class Tokenizer:
         offsets = [
             bisect.bisect_right(range(len(ids)), mark, key=lambda t: encoding.token_to_chars(t)[1]) for mark in marks
         ]
-        if not add_bos or self._bos is None:
+        if not add_bos or self.bos is None:
             return ids, offsets
-        typed = next((index for index, token in enumerate(ids) if token != self._bos), len(ids))
-        return [self._bos, *ids[typed:]], [max(0, offset - typed) + 1 for offset in offsets]
+        typed = next((index for index, token in enumerate(ids) if token != self.bos), len(ids))
+        return [self.bos, *ids[typed:]], [max(0, offset - typed) + 1 for offset in offsets]
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._inner.decode(list(ids), skip_special_tokens=False))

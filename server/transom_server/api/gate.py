@@ -12,8 +12,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from transom_server.api.body_limits import check_size, check_structure
 from transom_server.api.errors import count_unstarted, refuse
+from transom_server.dashboard.routes import PAGE_FILES
 
-_OPEN_PATHS = ("/health", "/metrics")  # for probes and scrapers; they reveal no text
+_OPEN_PATHS = ("/health", "/metrics", *PAGE_FILES)  # for probes, scrapers and browsers; they reveal no text
 
 
 class Gate:

@@ -40,4 +40,5 @@ def _model_card(service: Service) -> dict[str, Any]:
         "created": service.created,
         "owned_by": "transom",
         "max_model_len": service.info.capacity.max_model_len,
+        "inputs": service.encoder.input_kinds,
     }

@@ -1,26 +1,42 @@
 """Parses the command line. A command's own imports wait until it runs, so that help is quick."""
 
 import argparse
+import importlib
 import sys
+from typing import NamedTuple
 
 from transom.errors import TransomError
-from transom.options import EngineOptions
+from transom.options import EngineOptions, Options
 from transom_server.cli.flags import add_flags, read_flags
-from transom_server.options import ServerOptions
+from transom_server.options import BenchOptions, PlanOptions, ServerOptions
+
+
+class _Command(NamedTuple):
+    """It runs `main(subject, *options)` in the module of its name."""
+
+    purpose: str
+    subject: str
+    subject_help: str
+    options: tuple[type[Options], ...]
+
+
+_MODEL = "a hub id, a checkpoint folder, a GGUF file, hub-id:QUANT, a config.json, or a shape such as gemma-3-27b"
+_COMMANDS = {
+    "serve": _Command("serve a model over the OpenAI API", "MODEL", _MODEL, (ServerOptions, EngineOptions)),
+    "plan": _Command("show how many sequences of a model fit in memory", "MODEL", _MODEL, (PlanOptions,)),
+    "bench": _Command("load-test an OpenAI-compatible server", "URL", "such as http://127.0.0.1:8000", (BenchOptions,)),
+}
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("transom", description="An inference server for Gemma and its kin.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    serve = commands.add_parser(
-        "serve",
-        help="serve a model over the OpenAI API",
-        epilog="Each flag can also be set as a variable: TRANSOM_MAX_MODEL_LEN for --max-model-len.",
-        allow_abbrev=False,
-    )
-    serve.add_argument("model", metavar="MODEL", help="a hub id, a checkpoint folder, a GGUF file, or hub-id:QUANT")
-    add_flags(serve, ServerOptions)
-    add_flags(serve, EngineOptions)
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, command in _COMMANDS.items():
+        epilog = "Each flag can also be set as a variable: TRANSOM_API_KEY for --api-key."
+        subparser = subparsers.add_parser(name, help=command.purpose, epilog=epilog, allow_abbrev=False)
+        subparser.add_argument("subject", metavar=command.subject, help=command.subject_help)
+        for options in command.options:
+            add_flags(subparser, options)
     return parser
 
 
@@ -31,10 +47,8 @@ def main() -> None:
         flags = [word.partition("=")[0] for word in unknown if word.startswith("-")] or unknown
         parser.error(f"unknown arguments: {' '.join(flags)}. If they are vLLM's, see docs/from-vllm.md.")
     try:
-        server_options, engine_options = read_flags(arguments, ServerOptions), read_flags(arguments, EngineOptions)
-        from transom_server.cli.serve import serve
-
-        serve(arguments.model, server_options, engine_options)
+        options = [read_flags(arguments, each) for each in _COMMANDS[arguments.command].options]
+        importlib.import_module(f"{__package__}.{arguments.command}").main(arguments.subject, *options)
     except TransomError as error:
         sys.exit(f"transom: {error}")
     except KeyboardInterrupt:

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import gc
-import resource
 import socket
 from collections.abc import Iterator
 
@@ -11,6 +10,7 @@ import uvloop
 
 from transom.admission import Admission
 from transom.errors import StartupError
+from transom.host import raise_open_file_limit
 from transom.loading.checkpoint import open_checkpoint
 from transom.options import EngineOptions
 from transom.wire import start_logging
@@ -20,11 +20,9 @@ from transom_server.options import ServerOptions
 _BACKLOG = 4096
 
 
-def serve(model: str, options: ServerOptions, engine_options: EngineOptions) -> None:
+def main(model: str, options: ServerOptions, engine_options: EngineOptions) -> None:
     start_logging()
-    with contextlib.suppress(ValueError, OSError):  # each stream is a file descriptor, and 1,024 is a common default
-        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    raise_open_file_limit()
     with _bind(options.host, options.port) as listener, EngineClient(options.engine_timeout) as engine:
         checkpoint = open_checkpoint(model, engine_options.revision)
         engine.load(checkpoint, engine_options)

@@ -1,0 +1,1 @@
+"""A load tester for any OpenAI-compatible server."""

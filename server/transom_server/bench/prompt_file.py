@@ -1,0 +1,37 @@
+"""A user's own prompts."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from transom.errors import TransomError
+from transom.loading.files import read_text
+from transom_server.bench.target import Body
+
+
+def read_prompts(path: Path) -> list[Body]:
+    """Each has `prompt` or `messages`, and perhaps `max_tokens`."""
+    lines = [(number, line.strip()) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
+    if not lines:
+        raise TransomError(f"{path} holds no prompts.")
+    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
+        return [{"prompt": line} for _, line in lines]
+    return [_entry(line, f"{path}, line {number}") for number, line in lines]
+
+
+def _entry(line: str, where: str) -> Body:
+    try:
+        entry: Any = json.loads(line)
+    except json.JSONDecodeError as error:
+        raise TransomError(f"{where}, is not JSON ({error.msg}); write one JSON object on each line.") from None
+    match entry:
+        case str(text) | {"prompt": str(text)} | {"text": str(text)}:
+            body: Body = {"prompt": text}
+        case {"messages": [{"content": str()}, *_] as messages}:
+            body = {"messages": messages}
+        case _:
+            raise TransomError(f'{where}, needs a "prompt" string, or "messages" whose first has string content.')
+    limit = entry.get("max_tokens") if isinstance(entry, dict) else None
+    if limit is not None and (type(limit) is not int or limit < 1):
+        raise TransomError(f"{where}, has max_tokens {limit!r}; write a positive whole number.")
+    return body if limit is None else body | {"max_tokens": limit}

@@ -1,0 +1,133 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import transformers
+
+from serving import COMMAND, refusal
+from tiny import random_prompt
+from transom import SamplingParams
+from transom.loading.checkpoint import built_in_shapes
+from transom_server.cli.main import main
+
+MIB = 2**20
+# Published parameter counts, global bytes per token, and one window of all local layers in MiB.
+SHAPES = {
+    "gemma-2-2b": (2_614_341_888, 53_248, 208),
+    "gemma-2-9b": (9_241_705_984, 172_032, 672),
+    "gemma-2-27b": (27_227_128_320, 188_416, 736),
+    "gemma-3-270m": (268_098_176, 3_072, 7.5),
+    "gemma-3-1b": (999_885_952, 4_096, 11),
+    "gemma-3-4b": (3_880_263_168, 20_480, 116),
+    "gemma-3-12b": (11_766_034_176, 65_536, 320),
+    "gemma-3-27b": (27_009_346_304, 81_920, 416),
+    "gemma-3n-e2b": (4_435_182_688, 8_192, 16),
+    "gemma-3n-e4b": (6_835_235_568, 8_192, 16),
+    "gemma-4-e2b": (4_628_569_344, 6_144, 6),
+    "gemma-4-e4b": (7_463_013_376, 16_384, 20),
+    "gemma-4-12b": (11_907_350_272, 10_240, 320),
+    "gemma-4-26b-a4b": (25_233_141_760, 12_800, 200),
+    "gemma-4-31b": (30_697_345_280, 51_200, 800),
+    "gpt-oss-20b": (20_914_757_184, 24_576, 3),
+    "ministral-8b-2410": (8_019_808_256, 36_864, 3_456),
+    "ministral-3-8b": (8_489_553_920, 139_264, 0),
+    "llama-4-scout": (107_769_861_120, 49_152, 1_152),
+    "kimi-linear-48b": (49_122_675_072, 8_064, 40),
+}
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["transom", "plan", *map(str, arguments)])
+        capsys.readouterr()
+        main()
+        output = capsys.readouterr().out
+        return json.loads(output) if "--json" in arguments else output
+
+    return run
+
+
+@pytest.mark.parametrize("shape", built_in_shapes())
+def test_every_shape(run, shape):
+    parameters, global_bytes, window_mib = SHAPES[shape]
+    report = run(shape, "--json")
+    longest = report["contexts"][-1]
+    exact = longest["context"] * global_bytes + window_mib * MIB
+    assert exact <= longest["hybrid_bytes"] <= exact * 1.053 + 2 * report["page_bytes"]
+    assert report["weight_bytes"] == pytest.approx(2 * parameters, rel=0.02)
+    assert report["servable"] == shape.startswith(("gemma-2-", "gemma-3-"))
+    assert ("cannot serve" in run(shape)) != report["servable"]
+
+
+def test_known_answers(run, tmp_path):
+    config = built_in_shapes()["gemma-3-27b"] | {"num_hidden_layers": 60, "num_key_value_heads": 8}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    for model in (tmp_path, tmp_path / "config.json"):
+        (plan,) = run(model, "--context", 131_072, "--json")["contexts"]
+        assert [round(plan[key] / 1e9, 1) for key in ("uniform_bytes", "hybrid_bytes")] == [32.2, 5.6]
+        assert round(plan["prefill_attention_cut"], 1) == 5.6
+    (plan,) = run("gemma-2-9b", "--context", 8192, "--json")["contexts"]
+    assert round(plan["hybrid_bytes"] / plan["uniform_bytes"], 2) == 0.75
+
+
+def test_gemma_4_in_both_spellings_and_with_an_8_bit_cache(run, tmp_path):
+    flags = ["--kv-cache-memory-bytes", "40GiB", "--context", 8192, "--context", 32_768, "--context", 131_072, "--json"]
+    values = {key: value for key, value in built_in_shapes()["gemma-4-31b"].items() if key != "model_type"}
+    transformers.AutoConfig.for_model("gemma4_text", **values).save_pretrained(tmp_path)
+    for model in ("gemma-4-31b", tmp_path):
+        assert [plan["max_sequences"] for plan in run(model, *flags)["contexts"]] == [33, 16, 5]
+    assert 60 < run("gemma-4-31b", "--kv-cache-dtype", "int8", *flags)["contexts"][0]["max_sequences"] <= 67
+
+
+@pytest.mark.parametrize(("model_type", "ratio"), [("mistral", 0.25), ("qwen2", 1), ("gpt2", 1), ("cohere2", 0.44)])
+def test_other_configs(run, tmp_path, model_type, ratio):
+    transformers.AutoConfig.for_model(model_type, max_position_embeddings=16_384).save_pretrained(tmp_path)
+    plan = run(tmp_path, "--json")["contexts"][-1]
+    assert plan["hybrid_bytes"] / plan["uniform_bytes"] == pytest.approx(ratio, abs=0.01)
+
+
+def test_memory_takes_off_weights_and_working_memory(run):
+    report = run("gemma-3-27b", "--memory", "80GiB", "--json")
+    assert report["kv_cache_bytes"] + report["weight_bytes"] + report["working_bytes"] == 80 * 2**30
+    assert "does not fit" in run("gemma-3-27b", "--memory", "24GiB")
+
+
+@pytest.mark.parametrize("context", [20, 100, 333])
+def test_max_sequences_is_what_the_engine_runs_at_once(run, load, tiny_folder, monkeypatch, context):
+    folder = tiny_folder("gemma3_text")
+    report = run(folder, "--kv-cache-memory-bytes", "1MiB", "--dtype", "float32", "--context", context, "--json")
+    fit = report["contexts"][0]["max_sequences"]
+
+    def peak_and_preemptions(count):
+        llm, batches = load(folder, kv_cache_memory_bytes="1MiB", max_num_batched_tokens=512), []
+        step = llm.engine.step
+        monkeypatch.setattr(llm.engine, "step", lambda: batches.append(events := step()) or events)
+        llm.generate(
+            [random_prompt(8, seed) for seed in range(count)], SamplingParams(max_tokens=context - 8, ignore_eos=True)
+        )
+        return len(batches[-1]), llm.engine.stats().preemptions
+
+    assert peak_and_preemptions(fit) == (fit, 0)
+    assert peak_and_preemptions(fit + 1)[1] > 0
+
+
+def test_a_plot(run, tmp_path):
+    run("gemma-3-27b", "--plot", tmp_path / "plan.svg")
+    assert all(label in (tmp_path / "plan.svg").read_text() for label in ("hybrid", "all layers global"))
+
+
+def test_refusals():
+    assert "past the 8192 tokens" in refusal("plan", "gemma-2-2b", "--context", 10_000)
+    assert "not both" in refusal("plan", "gemma-2-2b", "--memory", "1GiB", "--kv-cache-memory-bytes", "1GiB")
+    assert "folder that exists" in refusal("plan", "gemma-2-2b", "--plot", "/absent/plan.png")
+    assert "--load-format dummy" in refusal("serve", "gemma-3-270m", "--port", 0)
+
+
+def test_planning_imports_nothing_heavy():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", *COMMAND[1:], "plan", "gemma-4-31b"], capture_output=True, text=True
+    )
+    assert "131,072" in done.stdout
+    assert not {"torch", "transformers", "numpy"} & {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
