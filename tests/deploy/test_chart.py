@@ -1,0 +1,102 @@
+import base64
+import re
+
+import pytest
+from deployment import CHART, KEDA, ROOT, container, needs, pod, render, run, template
+
+pytestmark = needs("helm")
+
+EVERYTHING = KEDA | {
+    "gpu": "true",
+    "args": "{--max-model-len,4096}",
+    "env[0].name": "A",
+    "env[0].value": "b",
+    "hubToken.value": "token",
+    "apiKey.existingSecret": "keys",
+    "cache.existingClaim": "models",
+    "imagePullSecrets[0].name": "registry",
+    "nodeSelector.pool": "gpu",
+    "tolerations[0].operator": "Exists",
+    "runtimeClassName": "nvidia",
+    "podAnnotations.team": "search",
+    "serviceMonitor.labels.release": "monitoring",
+}
+NO_ROUTER = {"router.enabled": "false"}
+
+
+def selected(objects, selector, kind="Deployment"):
+    def labels(item):
+        return (item["spec"]["template"] if kind == "Deployment" else item)["metadata"]["labels"]
+
+    return [name for (each, name), item in objects.items() if each == kind and selector.items() <= labels(item).items()]
+
+
+def test_lint():
+    run("helm", "lint", "--strict", CHART, "--set=image=transom:test")
+
+
+@needs("kubernetes-validate")
+def test_objects_follow_the_schemas(tmp_path):
+    """It has no schema for a ServiceMonitor or a ScaledObject."""
+    (path := tmp_path / "all.yaml").write_text("".join(map(template, [{}, EVERYTHING, NO_ROUTER])))
+    report = run("kubernetes-validate", "--strict", path)
+    assert report.count("passed for resource deployment") == 5
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"image": ""}, "Set image"),
+        ({"keda.enabled": "true"}, "Set keda.prometheusUrl"),
+        ({"args": "{--shutdown-timeout=90}"}, "The chart sets --shutdown-timeout"),
+        (KEDA | {"keda.minReplicas": 0}, "at least 1"),
+    ],
+)
+def test_refusals(values, message):
+    with pytest.raises(AssertionError, match=message):
+        template(values)
+
+
+@pytest.mark.parametrize("timeout", [25, 300])
+def test_nothing_cuts_a_drain_short(timeout):
+    objects = render({"drain.timeoutSeconds": timeout})
+    server = container(objects)
+    assert f"--shutdown-timeout={timeout}" in server["args"]
+    _, delay = server["lifecycle"]["preStop"]["exec"]["command"]
+    for name in ("chat-transom", "chat-transom-router"):
+        assert pod(objects, name)["spec"]["terminationGracePeriodSeconds"] > int(delay) + timeout
+    liveness = server["livenessProbe"]
+    assert (liveness["failureThreshold"] - 1) * liveness["periodSeconds"] > timeout
+
+
+def test_the_pod_agrees_with_the_image():
+    objects, dockerfile = render(), (ROOT / "Dockerfile").read_text()
+    spec, server = pod(objects)["spec"], container(objects)
+    assert spec["enableServiceLinks"] is False
+    assert f"\nUSER {spec['securityContext']['runAsUser']}\n" in dockerfile
+    assert f"TRANSOM_PORT={server['ports'][0]['containerPort']}\n" in dockerfile
+    mounts = tuple(mount["mountPath"] for mount in server["volumeMounts"])
+    for variable in ("HF_HOME", "NUMBA_CACHE_DIR", "TRITON_CACHE_DIR"):
+        assert re.search(rf"{variable}=(\S+)", dockerfile).group(1).startswith(mounts)
+
+
+def test_secrets():
+    assert not container(render())["env"]
+    objects = render(EVERYTHING)
+    sources = {entry["name"]: entry.get("valueFrom", {}).get("secretKeyRef") for entry in container(objects)["env"]}
+    assert sources["TRANSOM_API_KEY"] == {"name": "keys", "key": "api-key"}
+    token = sources["HF_TOKEN"]
+    assert base64.b64decode(objects["Secret", token["name"]]["data"][token["key"]]) == b"token"
+
+
+def test_selectors_pick_the_right_pods():
+    for values, front in ((NO_ROUTER, "chat-transom"), (KEDA, "chat-transom-router")):
+        objects = render(values)
+        assert selected(objects, objects["Service", "chat-transom"]["spec"]["selector"]) == [front]
+    flags = container(objects, front)["args"]
+    assert selected(objects, dict(flag.split("=") for flag in flags if flag.startswith("app."))) == ["chat-transom"]
+    (job,) = selected(objects, objects["ServiceMonitor", "chat-transom"]["spec"]["selector"]["matchLabels"], "Service")
+    assert selected(objects, objects["Service", job]["spec"]["selector"]) == ["chat-transom"]
+    for trigger in objects["ScaledObject", "chat-transom"]["spec"]["triggers"]:
+        assert f'job="{job}"' in trigger["metadata"]["query"]
+    assert "replicas" not in objects["Deployment", "chat-transom"]["spec"]  # an upgrade would undo KEDA's count
