@@ -39,7 +39,7 @@ class Engine:
         arena = backend.arena(capacity.pages, layout.page_bytes // itemsize)
         self.info = EngineInfo(capacity, weights.vocab_size, weights.nbytes + self.decoder.head.extra_bytes)
         self._on_gpu = device == "cuda"
-        self._runner = Runner(self.decoder, arena, BatchBuilder(spec, layout, arena))
+        self._runner = Runner(self.decoder, backend, arena, BatchBuilder(spec, layout, arena))
         pace = Pace(capacity.max_step_tokens, None if options.max_num_batched_tokens else Costs.of(spec))
         self._scheduler = Scheduler(layout, capacity.pages, capacity.max_sequences, pace, options.enable_prefix_caching)
         logger.info(

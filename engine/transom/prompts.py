@@ -1,6 +1,7 @@
 """From text, token ids or a chat to a prompt."""
 
 import logging
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,6 +33,7 @@ class PromptEncoder:
         self.stop_ids = checkpoint.stop_ids
         self._template: ChatTemplate | None = None
         self._expected_bos: int | None = None
+        self._first_warning = threading.Lock()  # prompts are encoded on several threads
         self._trained_length = checkpoint.spec.trained_length
         if vocabulary is None:
             if options.chat_template:
@@ -68,13 +70,13 @@ class PromptEncoder:
         return Prompt(token_ids, prompt if isinstance(prompt, str) else None, offsets)
 
     def _check_bos(self, token_ids: Sequence[int]) -> None:
-        if self._expected_bos is not None and len(token_ids) and token_ids[0] != self._expected_bos:
+        lacking = self._expected_bos is not None and len(token_ids) and token_ids[0] != self._expected_bos
+        if lacking and self._first_warning.acquire(blocking=False):
             logger.warning(
                 "A token-id prompt does not start with BOS (%d), without which Gemma scores badly. "
                 "For lm-eval, add add_bos_token=True to --model_args. This is logged once.",
                 self._expected_bos,
             )
-            self._expected_bos = None
 
     def _render(self, chat: Chat) -> tuple[str, list[int]]:
         if self._template is None:

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -10,11 +11,21 @@ import pytest
 SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
 
 
-@pytest.mark.parametrize("capability", SHARED_MEMORY)
-def test_kernels_compile_within_shared_memory(capability):
+@pytest.fixture(scope="module")
+def compilations():
     pytest.importorskip("triton")
-    command = [sys.executable, Path(__file__).with_name("compile_for_gpu.py"), str(capability)]
-    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
+
+    def compile_for(capability):
+        command = [sys.executable, Path(__file__).with_name("compile_for_gpu.py"), str(capability)]
+        return subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
+
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(SHARED_MEMORY, pool.map(compile_for, SHARED_MEMORY), strict=True))
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+def test_kernels_compile_within_shared_memory(compilations, capability):
+    done = compilations[capability]
     assert done.returncode == 0, done.stderr
     records = [json.loads(line) for line in done.stdout.splitlines()]
     kernels = {"_attend", "_merge_splits", "_rotate_and_store", "_add_norm", "_gated", "_draw"}

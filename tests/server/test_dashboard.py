@@ -31,7 +31,9 @@ def test_under_load_with_a_key_and_a_hostile_name(page, slow_folder):
         page.goto(server.url)
         expect(page.locator("#tallest")).to_have_text("No sequence is running.")
         with raw_request(server, [5] * 3000, "Authorization: Bearer sesame\r\n"):
-            expect(page.locator("#saved")).to_have_text(re.compile(r"saved \(7\d%\)"))
+            expect(page.locator("#saved")).to_have_text(
+                re.compile(r"saved \(6\d%\)")
+            )  # a quarter, with heads padded to 32
             expect(page.locator("#queue .key")).to_contain_text("running 1")
             expect(page.locator("#throughput .key")).to_have_text(re.compile("generated [1-9]"))
             heights = page.evaluate("[...document.querySelectorAll('#layers b')].map(b => b.offsetHeight)")

@@ -23,7 +23,7 @@ class Decoder:
 
     def __call__(self, batch: Batch) -> Tensor:
         """The final hidden state of each row that needs logits."""
-        stream = self._embedding.rows(batch.tokens).mul_(self._embedding_scale)
+        stream = self._ops.scale(self._embedding.rows(batch.tokens), self._embedding_scale)
         normed = self._ops.norm(stream, self._gains[0], self._eps)
         for block, next_gain in zip(self._blocks, self._gains[1:], strict=True):
             stream, normed = block(stream, normed, next_gain, batch)

@@ -1,4 +1,4 @@
-"""The layers that families share. They hold no cache, and reach tensors only through the back end."""
+"""The layers that families share. They hold no cache, and compute only through the back end, which may replay it."""
 
 from __future__ import annotations
 
@@ -18,12 +18,13 @@ class Linear:
     """Projections of one input, fused into one matrix."""
 
     def __init__(self, weights: Weights, outputs: dict[str, int], inputs: int, bias: bool) -> None:
+        self._ops = weights.backend
         self._matrix = weights.matrix({f"{name}.weight": size for name, size in outputs.items()}, inputs)
         self._bias = weights.bias({f"{name}.bias": size for name, size in outputs.items()}) if bias else None
 
     def __call__(self, x: Tensor) -> Tensor:
         y = self._matrix.linear(x)
-        return y if self._bias is None else y.add_(self._bias)
+        return y if self._bias is None else self._ops.shift(y, self._bias)
 
 
 class Attention:

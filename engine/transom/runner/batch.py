@@ -30,6 +30,8 @@ class LayerBatch:
 class Batch:
     tokens: Tensor
     layers: list[LayerBatch]
+    decode_only: bool  # each sequence has one row, and needs its logits
+    inputs: list[Tensor]  # all that differs between two such batches of one shape
 
 
 class BatchBuilder:
@@ -66,7 +68,9 @@ class BatchBuilder:
             kept = np.flatnonzero(rows_to_go <= np.array(logit_counts)[owner])
             queries = self._rows(self._distinct[i], tables[i], owner[kept], position[kept], logit_counts)
             layers[-1] = LayerBatch(pages, rotations[i], rows[i], queries, self._tensor(kept))
-        return Batch(self._tensor(tokens), layers)
+        ids = self._tensor(tokens)
+        inputs = [ids, *rotations, *(tensor for own in rows for tensor in (own.table, own.position, own.first))]
+        return Batch(ids, layers, len(ids) == len(plan) == sum(logit_counts), inputs)
 
     def _table(self, plan: Plan, kind: str) -> Tensor:
         entries = [sequence.pages.tables[kind].entries for sequence in plan]

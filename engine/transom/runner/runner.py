@@ -10,9 +10,11 @@ from torch import Tensor
 from transom.models.decoder import Decoder
 from transom.request import Logprobs
 from transom.runner.batch import BatchBuilder
+from transom.runner.replay import Replayer
 from transom.runner.sampling import SamplingBuilder
 from transom.scheduler import Plan
 from transom.sequence import Sequence
+from transom_kernels.reference.backend import Backend
 from transom_kernels.sampling import NOT_FINITE
 
 HEAD_ROWS = 64  # logits are made this many rows at a time: each row is a megabyte
@@ -27,8 +29,9 @@ class Draw(NamedTuple):
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, arena: Tensor, batches: BatchBuilder) -> None:
+    def __init__(self, decoder: Decoder, backend: Backend, arena: Tensor, batches: BatchBuilder) -> None:
         self._decoder, self._arena, self._batches = decoder, arena, batches
+        self._forward = Replayer(decoder, backend)
         self._sampling = SamplingBuilder()
 
     @torch.inference_mode()
@@ -36,7 +39,7 @@ class Runner:
         for source, target in copies:
             self._arena[target] = self._arena[source]
         logit_counts = [_rows_needing_logits(sequence, count) for sequence, count in plan.items()]
-        hidden = self._decoder(self._batches.build(plan, logit_counts))
+        hidden = self._forward(self._batches.build(plan, logit_counts))
         drawing, rows, end = [], [], 0
         for (sequence, count), wanted in zip(plan.items(), logit_counts, strict=True):
             end += wanted

@@ -8,18 +8,8 @@ import numpy as np
 from numba import prange
 
 from transom_kernels.cpu.blocks import block_start
-from transom_kernels.cpu.primitives import (
-    Array,
-    at,
-    exp,
-    in_order,
-    largest,
-    parallel,
-    serial,
-    soft_cap,
-    take_ticket,
-    ticket_counter,
-)
+from transom_kernels.cpu.compiling import in_order, parallel, serial
+from transom_kernels.cpu.primitives import Array, at, exp, largest, soft_cap, take_ticket, ticket_counter
 from transom_kernels.cpu.tile import PANEL, multiply
 from transom_kernels.geometry import BLOCK_TOKENS
 

@@ -1,7 +1,7 @@
 """Hands tensors to the numba kernels."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numba
 import numpy as np
@@ -10,9 +10,10 @@ from torch import Tensor
 
 from transom_kernels.cpu import attention, blocks, rowwise
 from transom_kernels.cpu.head import ScreenedHead
-from transom_kernels.cpu.matrix import PackedMatrix
+from transom_kernels.cpu.matrix import PackedMatrix, Workspace
 from transom_kernels.cpu.memory import Slabs, untouched_zeros
 from transom_kernels.cpu.primitives import Array, as_array
+from transom_kernels.cpu.tape import Tape
 from transom_kernels.geometry import Activation
 from transom_kernels.paging import LayerPages, PagedRows
 from transom_kernels.reference.backend import Backend
@@ -28,7 +29,8 @@ class CpuBackend(Backend):
         self._threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self._threads)
         torch.set_num_threads(self._threads)
-        self._slabs = Slabs()
+        self._workspace = Workspace(self._threads, Slabs(), Tape())
+        self._run = self._workspace.tape.run
         self._page_arrays = functools.cache(_page_arrays)
         self._row_arrays = functools.lru_cache(maxsize=4)(blocks.arrays_of)
 
@@ -36,27 +38,46 @@ class CpuBackend(Backend):
         return untouched_zeros(pages * page_elements * self.dtype.itemsize).view(self.dtype).view(pages, -1)
 
     def matrix(self, outputs: int, inputs: int, slices: Iterable[Tensor]) -> Matrix:
-        return PackedMatrix(outputs, inputs, slices, self.dtype, self._slabs, self._threads)
+        return PackedMatrix(outputs, inputs, slices, self.dtype, self._workspace)
 
     def head(self, matrix: Matrix, softcap: float | None) -> Head:
         assert isinstance(matrix, PackedMatrix)
-        return ScreenedHead(matrix, softcap, self._slabs)
+        return ScreenedHead(matrix, softcap)
+
+    def record(self, forward: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], None]]:
+        return self._workspace.tape.record(forward)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        self._run(np.multiply, x.numpy(), np.float32(factor), x.numpy())
+        return x
+
+    def shift(self, x: Tensor, bias: Tensor) -> Tensor:
+        self._run(np.add, x.numpy(), bias.numpy(), x.numpy())
+        return x
 
     def norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
-        return self.add_norm(torch.zeros_like(x), x, None, gain, eps)
+        nothing = np.empty(x.shape, np.float32)
+        self._run(nothing.fill, 0)
+        return self.add_norm(torch.from_numpy(nothing), x, None, gain, eps)
 
     def add_norm(self, stream: Tensor, update: Tensor, update_gain: Tensor | None, gain: Tensor, eps: float) -> Tensor:
         sums = stream.numpy()
         out = np.empty_like(sums)
-        rowwise.add_norm(
-            sums, update.numpy(), _NO_GAIN if update_gain is None else update_gain.numpy(), gain.numpy(), eps, out
+        self._run(
+            rowwise.add_norm,
+            sums,
+            update.numpy(),
+            _NO_GAIN if update_gain is None else update_gain.numpy(),
+            gain.numpy(),
+            eps,
+            out,
         )
         return torch.from_numpy(out)
 
     def gated(self, x: Tensor, activation: Activation) -> Tensor:
         both = x.numpy()
         out = np.empty((len(both), both.shape[1] // 2), np.float32)
-        rowwise.gated(both, *activation.value, out)
+        self._run(rowwise.gated, both, *activation.value, out)
         return torch.from_numpy(out)
 
     def rotate_and_store(
@@ -66,8 +87,17 @@ class CpuBackend(Backend):
         q = np.empty((len(fused), shape.query_heads(fused.shape[1]), shape.key_width), np.float32)
         table, sequence, position, _, _ = self._row_arrays(rows)
         norms = _NO_GAINS if gains is None else gains.numpy()
-        blocks.rotate_and_store(
-            fused, norms, eps, rotation.numpy(), *self._page_arrays(pages), table, sequence, position, q
+        self._run(
+            blocks.rotate_and_store,
+            fused,
+            norms,
+            eps,
+            rotation.numpy(),
+            *self._page_arrays(pages),
+            table,
+            sequence,
+            position,
+            q,
         )
         return torch.from_numpy(q)
 
@@ -78,8 +108,19 @@ class CpuBackend(Backend):
         table, sequence, _, first, last = self._row_arrays(rows)
         tiles = rows.tiles(max(1, attention.TILE_QUERIES * pages.shape.heads // heads)).numpy()
         cap = float(softcap or 0)
-        attention.attend(
-            queries, *self._page_arrays(pages), table, sequence, first, last, tiles, scale, cap, out, self._threads
+        self._run(
+            attention.attend,
+            queries,
+            *self._page_arrays(pages),
+            table,
+            sequence,
+            first,
+            last,
+            tiles,
+            scale,
+            cap,
+            out,
+            self._threads,
         )
         return torch.from_numpy(out.reshape(count, heads * pages.shape.value_width))
 

@@ -6,7 +6,8 @@ Keys are one panel whose columns are the 16 tokens. Values are a panel for every
 import numpy as np
 from numba import prange
 
-from transom_kernels.cpu.primitives import Array, Pointer, at, parallel, serial, store
+from transom_kernels.cpu.compiling import parallel, serial
+from transom_kernels.cpu.primitives import Array, Pointer, at, store
 from transom_kernels.cpu.rowwise import copy, rms_norm
 from transom_kernels.cpu.tile import PANEL, depth_group, panel_index
 from transom_kernels.geometry import BLOCK_TOKENS

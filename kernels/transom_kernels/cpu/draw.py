@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from numba import prange
 
-from transom_kernels.cpu.primitives import Array, at, exp, in_order, largest, parallel, serial
+from transom_kernels.cpu.compiling import in_order, parallel, serial
+from transom_kernels.cpu.primitives import Array, at, exp, largest
 from transom_kernels.sampling import HASH_MULTIPLIERS, NOT_FINITE, Sampling
 
 _GROUP = 64

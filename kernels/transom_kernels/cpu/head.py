@@ -10,9 +10,9 @@ from numba import prange
 from torch import Tensor
 
 from transom_kernels.cpu import draw
+from transom_kernels.cpu.compiling import parallel, serial
 from transom_kernels.cpu.matrix import PackedMatrix, product, unpack_row
-from transom_kernels.cpu.memory import Slabs
-from transom_kernels.cpu.primitives import Array, at, parallel, serial, soft_cap
+from transom_kernels.cpu.primitives import Array, at, soft_cap
 from transom_kernels.cpu.tile import PANEL, multiply, panel_index
 from transom_kernels.sampling import NOT_FINITE, Sampling
 from transom_kernels.weights import Head
@@ -29,10 +29,10 @@ def _draw(logits: Tensor, sampling: Sampling) -> Tensor:
 
 
 class ScreenedHead(Head):
-    def __init__(self, matrix: PackedMatrix, softcap: float | None, slabs: Slabs) -> None:
+    def __init__(self, matrix: PackedMatrix, softcap: float | None) -> None:
         super().__init__(matrix, softcap, _draw)
         self._packed = matrix
-        self._coarse = slabs.zeros(matrix.panels.shape, torch.int8).numpy()
+        self._coarse = matrix.workspace.slabs.zeros(matrix.panels.shape, torch.int8).numpy()
         self._rounding = np.empty((3, matrix.outputs), np.float32)
         _round_weights(matrix.panels, self._coarse, self._rounding)
         self._finite = bool(np.isfinite(self._rounding).all())
@@ -47,7 +47,7 @@ class ScreenedHead(Head):
         if len(x) > len(self._bounds):
             self._bounds = np.empty((len(x), self._bounds.shape[1]), np.float32)
         coarse_x, x_rounding = _round_inputs(x)
-        product(coarse_x, self._coarse, self._bounds[: len(x)], matrix.threads)
+        product(coarse_x, self._coarse, self._bounds[: len(x)], matrix.workspace.threads)
         tokens = np.empty(len(x), np.int64)
         cap = float(self._softcap or 0)
         _draw_screened(x, x_rounding, matrix.panels, self._rounding, self._bounds, cap, tuple(sampling), tokens)

@@ -1,15 +1,17 @@
 """Weight matrices, packed in panels."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numba import prange
 from torch import Tensor
-from torch.nn import functional
 
+from transom_kernels.cpu.compiling import parallel, serial
 from transom_kernels.cpu.memory import Slabs
-from transom_kernels.cpu.primitives import Array, as_array, at, parallel, serial, take_ticket, ticket_counter, widen
+from transom_kernels.cpu.primitives import Array, as_array, at, take_ticket, ticket_counter, widen
+from transom_kernels.cpu.tape import Tape
 from transom_kernels.cpu.tile import PANEL, depth_group, multiply, panel_index
 from transom_kernels.geometry import ceil_div, round_up
 
@@ -18,13 +20,21 @@ _PREFETCH_BYTES = 2048
 _ITEMS_PER_THREAD = 8
 
 
+class Workspace(NamedTuple):
+    """What one back end's matrices share."""
+
+    threads: int
+    slabs: Slabs
+    tape: Tape
+
+
 class PackedMatrix:
     def __init__(
-        self, outputs: int, inputs: int, slices: Iterable[Tensor], dtype: torch.dtype, slabs: Slabs, threads: int
+        self, outputs: int, inputs: int, slices: Iterable[Tensor], dtype: torch.dtype, workspace: Workspace
     ) -> None:
-        self.outputs, self.inputs, self.threads = outputs, inputs, threads
+        self.outputs, self.inputs, self.workspace = outputs, inputs, workspace
         self.depth = round_up(inputs, 2)
-        self.panels = as_array(slabs.zeros((ceil_div(outputs, PANEL), self.depth * PANEL), dtype))
+        self.panels = as_array(workspace.slabs.zeros((ceil_div(outputs, PANEL), self.depth * PANEL), dtype))
         self.nbytes = self.panels.nbytes
         filled = 0
         for rows in slices:
@@ -32,17 +42,25 @@ class PackedMatrix:
             filled += len(rows)
 
     def padded(self, x: Tensor) -> Array:
-        return (x if self.depth == self.inputs else functional.pad(x, (0, 1))).numpy()
+        return self._with_width(x.numpy(), self.depth)
 
     def linear(self, x: Tensor) -> Tensor:
         out = np.empty((x.shape[0], len(self.panels) * PANEL), np.float32)
-        product(self.padded(x), self.panels, out, self.threads)
-        return torch.from_numpy(out if self.outputs % PANEL == 0 else out[:, : self.outputs].copy())
+        self.workspace.tape.run(product, self.padded(x), self.panels, out, self.workspace.threads)
+        return torch.from_numpy(self._with_width(out, self.outputs))
 
     def rows(self, ids: Tensor) -> Tensor:
         out = np.empty((ids.shape[0], self.inputs), np.float32)
-        _gather(self.panels, ids.numpy(), out)
+        self.workspace.tape.run(_gather, self.panels, ids.numpy(), out)
         return torch.from_numpy(out)
+
+    def _with_width(self, x: Array, width: int) -> Array:
+        """Cut, or padded with zeros."""
+        if x.shape[1] == width:
+            return x
+        resized = np.zeros((len(x), width), np.float32)
+        self.workspace.tape.run(np.copyto, resized[:, : x.shape[1]], x[:, :width])
+        return resized
 
 
 @serial

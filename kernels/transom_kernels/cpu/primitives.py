@@ -3,7 +3,6 @@
 import math
 from typing import Any, TypeAlias
 
-import numba
 import numpy as np
 import torch
 from llvmlite import ir
@@ -12,14 +11,10 @@ from numba.extending import intrinsic, overload
 from numpy.typing import NDArray
 from torch import Tensor
 
+from transom_kernels.cpu.compiling import in_order, inlined, serial
+
 Array: TypeAlias = NDArray[Any]
 Pointer: TypeAlias = Any  # from `at`; indexing one has no wrap-around check, so loops over it vectorise
-
-_OPTIONS = {"nogil": True, "cache": True, "error_model": "numpy"}
-_REORDER = {"contract", "reassoc", "nsz"}  # not full fast-math: a NaN must reach the logits to be reported
-serial = numba.njit(fastmath=_REORDER, **_OPTIONS)
-parallel = numba.njit(fastmath=_REORDER, parallel=True, **_OPTIONS)
-in_order = numba.njit(fastmath={"contract"}, **_OPTIONS)
 
 
 def as_array(tensor: Tensor) -> Array:
@@ -118,7 +113,7 @@ _LN2_LOW = np.float32(math.log(2) - 0.693359375)
 _TAYLOR = tuple(np.float32(1 / math.factorial(power)) for power in range(7, -1, -1))
 
 
-@numba.njit(fastmath={"contract"}, forceinline=True, **_OPTIONS)
+@inlined
 def exp(x: Any) -> Any:
     """A float32 exponential that vectorises: 0 below -60, and flat above 60."""
     bounded = _EXP_RANGE if x > _EXP_RANGE else x

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from numba import prange
 
-from transom_kernels.cpu.primitives import Array, Pointer, at, exp, parallel, serial
+from transom_kernels.cpu.compiling import parallel, serial
+from transom_kernels.cpu.primitives import Array, Pointer, at, exp
 
 
 @serial

@@ -13,7 +13,8 @@ from numba import config, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from transom_kernels.cpu.primitives import Pointer, at, serial
+from transom_kernels.cpu.compiling import serial
+from transom_kernels.cpu.primitives import Pointer, at
 
 PANEL = 16
 _FEATURES = llvmlite.binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES

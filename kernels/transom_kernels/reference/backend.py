@@ -1,6 +1,6 @@
 """The operations that models are written in. Tuned back ends subclass this one and are tested against it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -47,6 +47,18 @@ class Backend:
 
     def head(self, matrix: Matrix, softcap: float | None) -> Head:
         return Head(matrix, softcap, sample)
+
+    def record(self, forward: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], None] | None]:
+        """Run `forward`. A back end that can also returns a call that repeats its operations on the same tensors."""
+        return forward(), None
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        """In place."""
+        return x.mul_(factor)
+
+    def shift(self, x: Tensor, bias: Tensor) -> Tensor:
+        """In place."""
+        return x.add_(bias)
 
     def norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
         """RMS norm over the last dimension."""

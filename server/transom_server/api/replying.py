@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import time
 import uuid
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from typing import Any, Generic, TypeVar
 
 from starlette.responses import Response
@@ -24,6 +25,7 @@ Json = dict[str, Any]
 BodyT = TypeVar("BodyT", bound=GenerationBody)
 
 _KEEP_ALIVE_SECONDS = 5
+_BYTES_PER_TOKEN = 16  # a rough guess, which only picks a thread pool
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -42,6 +44,7 @@ class OpenAIReply(Response, Generic[BodyT]):
         super().__init__()
         self.generation = generation
         self.request, self.tokenizer = request, service.encoder.tokenizer
+        self._off_loop = service.off_loop
         self._envelope = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_object if request.stream else self.whole_object,
@@ -89,16 +92,21 @@ class OpenAIReply(Response, Generic[BodyT]):
                 if news:
                     pieces[news[0]].append(news[1])
         except TransomError as error:
-            await error_response(error)(scope, receive, send)
-            return
-        choices = []
-        for index in sorted(pieces):
-            choices.append(_encode(self._choice(index, joined(pieces.pop(index)), True)))
-            await asyncio.sleep(0)  # a large batch must not hold up other streams
+            response = error_response(error)
+        else:
+            response = Response(await self._in_thread(self._body, pieces), media_type="application/json")
+        await response(scope, receive, send)
+
+    def _body(self, pieces: dict[int, list[Output]]) -> bytes:
+        # Choice by choice, since one call to the JSON encoder holds the interpreter until it returns.
+        choices = (_encode(self._choice(index, joined(pieces.pop(index)), True)) for index in sorted(pieces))
         head = _encode(self._envelope | {"usage": self._usage()} | self.extras(True))
-        await Response(b'%s,"choices":[%s]}' % (head[:-1], b",".join(choices)), media_type="application/json")(
-            scope, receive, send
-        )
+        return b'%s,"choices":[%s]}' % (head[:-1], b",".join(choices))
+
+    async def _in_thread(self, job: Callable[..., bytes], *args: Any) -> bytes:
+        """A whole reply, or a scored prompt, can run to many megabytes."""
+        tokens = self.generation.prompt_tokens + self.generation.generated_tokens
+        return await self._off_loop(functools.partial(job, *args), tokens * _BYTES_PER_TOKEN)
 
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
@@ -108,22 +116,26 @@ class OpenAIReply(Response, Generic[BodyT]):
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
     async def _events(self) -> AsyncGenerator[bytes, None]:
-        options, begun = self.request.stream_options, set[int]()
+        begun: set[int] = set()
         try:
             async for news in self.generation.outputs(_KEEP_ALIVE_SECONDS):
                 if news is None:
                     yield b": keep-alive\n\n"
                     continue
                 index, output = news
-                chunk = self._envelope | {"choices": [self._choice(index, output, index not in begun)]}
-                if options.include_usage:
-                    chunk["usage"] = self._usage() if options.continuous_usage_stats else None
-                yield _event(chunk | self.extras(not begun))
+                args = (index, output, index not in begun, not begun)
+                yield await self._in_thread(self._chunk, *args) if output.prompt_logprobs else self._chunk(*args)
                 begun.add(index)
-            if options.include_usage:
+            if self.request.stream_options.include_usage:
                 yield _event(self._envelope | {"choices": [], "usage": self._usage()})
         except TransomError as error:
             yield _event(error_object(error)[1])
+
+    def _chunk(self, index: int, output: Output, first_of_choice: bool, first: bool) -> bytes:
+        chunk = self._envelope | {"choices": [self._choice(index, output, first_of_choice)]} | self.extras(first)
+        if (options := self.request.stream_options).include_usage:
+            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+        return _event(chunk)
 
     def _choice(self, index: int, output: Output, first: bool) -> Json:
         choice = {"index": index, **self.choice(index, output, first), "finish_reason": output.finish_reason}

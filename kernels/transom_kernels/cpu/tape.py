@@ -1,0 +1,31 @@
+"""Records kernel calls with their buffers. Replaying them skips the Python between kernels: a tenth of a small step."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+
+class Tape:
+    """Whatever writes to an activation must go through `run`, or a replay would miss it."""
+
+    def __init__(self) -> None:
+        self._calls: list[tuple[Callable[..., object], tuple[Any, ...]]] | None = None
+
+    def run(self, kernel: Callable[..., object], *args: Any) -> None:
+        kernel(*args)
+        if self._calls is not None:
+            self._calls.append((kernel, args))
+
+    def record(self, forward: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], None]]:
+        calls = self._calls = []
+        try:
+            result = forward()
+        finally:
+            self._calls = None
+
+        def replay() -> None:
+            for kernel, args in calls:
+                kernel(*args)
+
+        return result, replay
