@@ -88,6 +88,15 @@ def test_other_configs(run, tmp_path, model_type, ratio):
     assert plan["hybrid_bytes"] / plan["uniform_bytes"] == pytest.approx(ratio, abs=0.01)
 
 
+def test_a_quantised_gemma_keeps_its_familys_layer_pattern(run, tmp_path):
+    config = built_in_shapes()["gemma-2-9b"] | {"quantization_config": {"quant_method": "awq"}}
+    del config["sliding_window_pattern"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    report = run(tmp_path, "--json")
+    assert report["contexts"] == run("gemma-2-9b", "--json")["contexts"]
+    assert "awq" in report["obstacle"]
+
+
 def test_memory_takes_off_weights_and_working_memory(run):
     report = run("gemma-3-27b", "--memory", "80GiB", "--json")
     assert report["kv_cache_bytes"] + report["weight_bytes"] + report["working_bytes"] == 80 * 2**30

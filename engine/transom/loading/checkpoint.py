@@ -46,7 +46,7 @@ def locate(model: str, revision: str | None) -> Located:
 
         repo, _, quant = model.partition(":")
         path = hub.download_gguf(repo, quant, revision) if quant else hub.download_description(repo, revision)
-    if path.suffix == ".json" and path.is_file():
+    if path.suffix.lower() == ".json" and path.is_file():
         return Located(None, None, read_json(path), {})
     return Located(path, repo, *(_folder_configs(path) if path.is_dir() else _gguf_configs(path)))
 

@@ -1,10 +1,11 @@
-"""Sizes from any config, for planning a model that no family here can serve."""
+"""Sizes from any config, so that a model can be planned even if it cannot be served."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from transom.errors import StartupError
 from transom.models.config import Config
+from transom.models.registry import describe, find_family
 from transom.models.spec import LayerSpec, ModelSizes
 from transom_kernels.geometry import KVShape
 
@@ -21,7 +22,25 @@ _SPELLINGS = {
 _LOCAL, _GLOBAL, _CHUNKED, _LINEAR = "sliding_attention", "full_attention", "chunked_attention", "linear_attention"
 
 
-def outline(values: Mapping[str, Any]) -> ModelSizes:
+def sizes_and_obstacle(values: Mapping[str, Any]) -> tuple[ModelSizes, str | None]:
+    """With the reason that the model cannot be served, if there is one."""
+    try:
+        return describe(values), None
+    except StartupError as error:
+        obstacle = str(error).partition(";")[0].rstrip(".") + "."
+    # A family knows defaults that its configs leave out, such as which layers are local.
+    return describe(_without_extras(values)) if find_family(values.get("model_type")) else _outline(values), obstacle
+
+
+def _without_extras(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop what can stop a model from being served but changes no size."""
+    kept = {
+        key: value for key, value in values.items() if not key.startswith(("quantization", "rope_", "partial_rotary"))
+    }
+    return kept | {"text_config": _without_extras(kept["text_config"])} if kept.get("text_config") else kept
+
+
+def _outline(values: Mapping[str, Any]) -> ModelSizes:
     text = Config(values).table("text_config") or values
     config = Config({_SPELLINGS.get(key, key): value for key, value in text.items() if value is not None})
     kinds, hidden = _layer_kinds(config), config.count("hidden_size")

@@ -16,8 +16,12 @@ logger = logging.getLogger(__name__)
 FAMILIES: dict[str, Family] = {family.name: family for family in (Gemma2(), Gemma3(), Llama())}
 
 
+def find_family(architecture: Any) -> Family | None:
+    return FAMILIES.get(str(architecture).removesuffix("_text"))
+
+
 def family_of(architecture: Any) -> Family:
-    family = FAMILIES.get(str(architecture).removesuffix("_text"))
+    family = find_family(architecture)
     if family is None:
         raise StartupError(f"The architecture {architecture!r} is not supported; use a {' or '.join(FAMILIES)} model.")
     return family

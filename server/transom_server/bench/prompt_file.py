@@ -32,6 +32,8 @@ def _entry(line: str, where: str) -> Body:
         case _:
             raise TransomError(f'{where}, needs a "prompt" string, or "messages" whose first has string content.')
     limit = entry.get("max_tokens") if isinstance(entry, dict) else None
-    if limit is not None and (type(limit) is not int or limit < 1):
+    if limit is None:
+        return body
+    if type(limit) not in (int, float) or not (limit >= 1 and limit % 1 == 0):
         raise TransomError(f"{where}, has max_tokens {limit!r}; write a positive whole number.")
-    return body if limit is None else body | {"max_tokens": limit}
+    return body | {"max_tokens": int(limit)}

@@ -2,15 +2,12 @@
 
 import dataclasses
 import json
-from typing import Any
 
 from transom.cache.layout import CacheLayout
 from transom.capacity import weight_bytes, working_bytes
 from transom.errors import StartupError
 from transom.loading.checkpoint import locate
-from transom.models.outline import outline
-from transom.models.registry import describe
-from transom.models.spec import ModelSizes
+from transom.models.outline import sizes_and_obstacle
 from transom.options import EngineOptions
 from transom.planning import ContextPlan, plan_context
 from transom.sizes import format_size
@@ -22,7 +19,7 @@ _CONTEXTS = (1024, 4096, 8192, 32_768, 131_072, 262_144, 1_048_576)
 
 
 def main(model: str, options: PlanOptions) -> None:
-    sizes, obstacle = _sizes(locate(model, options.revision).config)
+    sizes, obstacle = sizes_and_obstacle(locate(model, options.revision).config)
     if options.kv_cache_dtype != "auto":
         obstacle = obstacle or f"An {options.kv_cache_dtype} cache is not supported."
     if too_long := [context for context in options.context if context > sizes.trained_length]:
@@ -65,14 +62,6 @@ def main(model: str, options: PlanOptions) -> None:
             [plan.context for plan in curve],
             [Panel("cache for one sequence, GiB", curves)],
         )
-
-
-def _sizes(config: dict[str, Any]) -> tuple[ModelSizes, str | None]:
-    """With the reason that the model cannot be served, if there is one."""
-    try:
-        return describe(config), None
-    except StartupError as error:
-        return outline(config), str(error).partition(";")[0].rstrip(".") + "."
 
 
 def _cache_bytes(options: PlanOptions, model_bytes: int) -> int:
