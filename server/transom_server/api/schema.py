@@ -15,6 +15,7 @@ TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 _IGNORED = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "request_id", "priority", "prediction"),
     *("prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls", "include_obfuscation", "cache_prompt"),
+    *("separate_reasoning", "stream_reasoning", "include_reasoning"),  # routers add these
 }
 # Features that we lack, with the values that ask for none of them.
 _NEUTRAL: dict[str, list[Any]] = {
@@ -30,6 +31,8 @@ _NEUTRAL: dict[str, list[Any]] = {
     "use_beam_search": [False],
     "length_penalty": [1],
     "echo": [False],
+    "no_stop_trim": [False],
+    "return_hidden_states": [False],
 }
 
 
