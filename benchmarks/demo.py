@@ -5,7 +5,7 @@ import subprocess
 
 from servers import COMMAND, TRANSOM, running
 
-_LOAD = ["--concurrency", "4", "--num-prompts", "8", "--input-len", "3000", "--output-len", "600"]
+_LOAD = ["--concurrency", "4", "--num-prompts", "20", "--input-len", "3000", "--output-len", "600"]
 
 
 def main() -> None:

@@ -32,6 +32,8 @@ SETTINGS = [
     {"temperature": 0},
     {"temperature": 0, "edits": 300},
     {},
+    {"temperature": 0.01},
+    {"temperature": 30, "edits": 300},
     {"temperature": 0.7, "top_k": 5, "edits": 50},
     {"top_k": 64, "top_p": 0.95},
     {"top_k": 3000},

@@ -6,7 +6,7 @@ import numpy as np
 from numba import prange
 
 from transom_kernels.cpu.compiling import in_order, parallel, serial
-from transom_kernels.cpu.primitives import Array, at, exp, largest
+from transom_kernels.cpu.primitives import Array, at, bits_of_float, exp, largest
 from transom_kernels.sampling import HASH_MULTIPLIERS, NOT_FINITE, Sampling
 
 _GROUP = 64
@@ -110,6 +110,26 @@ def _mix(bits: int) -> int:
 
 
 @serial
+def _noise_bits(token: int, first_key: int, second_key: int) -> int:
+    return int(_mix(_mix(token ^ first_key) + second_key))
+
+
+@serial
+def gumbel_noise(token: int, key: Array) -> float:
+    return float(-np.log(-np.log1p(-(_noise_bits(token, key[0], key[1]) + 0.5) / 2**32)))
+
+
+@serial
+def add_noise_bounds(scores: Array, key: Array, temperature: Any) -> None:
+    """Add at least each token's noise. That is below `-log(uniform)`, which a float's own bits bound from above."""
+    first_key, second_key = key[0], key[1]
+    per_step, one = np.float32(temperature * np.log(2) / 2**23), np.int32((127 + 31) << 23)
+    for token in range(len(scores)):
+        steps = one - bits_of_float(np.float32(np.int32(_noise_bits(token, first_key, second_key) >> 1)))
+        scores[token] += per_step * np.float32(np.int32(steps + 2**12))  # with room for rounding
+
+
+@serial
 def _mass_above(weights: Array, floor: Any) -> float:
     mass = 0.0
     for i in range(len(weights)):
@@ -123,7 +143,7 @@ def _race(weights: Array, tokens: Array, key: Array, min_p: Any, floor: Any) -> 
     winner, lead = 0, 0.0
     for i in range(len(weights)):
         if weights[i] > floor and weights[i] >= min_p:
-            uniform = (_mix(_mix(tokens[i] ^ key[0]) + key[1]) + 0.5) / 2**32
+            uniform = (_noise_bits(tokens[i], key[0], key[1]) + 0.5) / 2**32
             if weights[i] > lead * uniform:  # noise exceeds its uniform, so most tokens need no logarithm
                 pace = weights[i] / -np.log1p(-uniform)
                 if pace > lead:

@@ -1,7 +1,8 @@
 """An output head that reads half the bytes and draws the same tokens.
 
 An int8 copy of the matrix gives each token an upper bound on its logit. Greedy and top-k draws then need the true
-weights only of the few hundred tokens whose bound reaches the k-th best true logit.
+weights only of the few hundred tokens whose bound reaches the k-th best true logit. A draw with no filter
+is a greedy one on logits plus noise.
 """
 
 import numpy as np
@@ -41,7 +42,8 @@ class ScreenedHead(Head):
 
     def sample(self, hidden: Tensor, sampling: Sampling) -> Tensor:
         narrow = (sampling.temperature == 0) | ((sampling.top_k > 0) & (sampling.top_k <= _MAX_SCREENED_TOP_K))
-        if not (self._finite and narrow.all()):
+        unfiltered = (sampling.top_k == 0) & (sampling.top_p >= 1) & (sampling.min_p == 0)
+        if not (self._finite and (narrow | unfiltered).all()):
             return super().sample(hidden, sampling)
         x, matrix = self._packed.padded(hidden), self._packed
         if len(x) > len(self._bounds):
@@ -122,14 +124,18 @@ def _draw_screened_row(
     soft_cap(at(bounds, 0), len(bounds), cap)
     draw.apply_edits(bounds, sampling, row)  # caps and edits keep order, so these are still bounds
 
+    k, key, noise = min(draw.wanted(sampling, row), len(bounds)), sampling.noise_key[row], np.float32(0)
+    if k == 0:
+        k, noise = 1, sampling.temperature[row]
+        draw.add_noise_bounds(bounds, key, noise)
+
     # The k highest bounds give a floor; it rises as the other contenders are scored.
-    k = min(draw.wanted(sampling, row), len(bounds))
     peaks, top = draw.group_peaks(bounds), draw.empty_heap(k)
     leaders = draw.best(bounds, peaks, k)
     leading = np.empty(len(leaders), np.float32)
     for i in range(len(leaders)):
         leading[i] = _true_score(x, panels, leaders[i], cap, sampling, row)
-        draw.push(top, leading[i])
+        draw.push(top, np.float32(leading[i] + noise * draw.gumbel_noise(leaders[i], key)))
     tokens = draw.at_least(bounds, peaks, top[0])
     scores, leader = draw.empty_heap(len(tokens)), 0
     for i in range(len(tokens)):
@@ -138,7 +144,7 @@ def _draw_screened_row(
             leader += 1
         elif bounds[tokens[i]] >= top[0]:
             scores[i] = _true_score(x, panels, tokens[i], cap, sampling, row)
-            draw.push(top, scores[i])
+            draw.push(top, np.float32(scores[i] + noise * draw.gumbel_noise(tokens[i], key)))
     return int(draw.draw(scores, tokens, sampling, row)) if len(tokens) else NOT_FINITE
 
 

@@ -55,7 +55,7 @@ def _float_from_bits(_typing: Any, _bits: Any) -> Any:
 
 
 @intrinsic
-def _bits_of_float(_typing: Any, _value: Any) -> Any:
+def bits_of_float(_typing: Any, _value: Any) -> Any:
     return types.int32(types.float32), lambda _context, builder, _sig, args: builder.bitcast(args[0], ir.IntType(32))
 
 
@@ -92,7 +92,7 @@ def _store(pointer: Any, index: Any, value: Any) -> Any:
         pointer[index] = value
 
     def as_bfloat16(pointer: Any, index: Any, value: Any) -> None:
-        bits = _bits_of_float(value)
+        bits = bits_of_float(value)
         pointer[index] = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 if value == value else 0x7FC0
 
     return as_float32 if pointer.dtype == types.float32 else as_bfloat16
@@ -122,7 +122,7 @@ def exp(x: Any) -> Any:
     r = bounded - power * _LN2_HIGH - power * _LN2_LOW
     c7, c6, c5, c4, c3, c2, c1, c0 = _TAYLOR
     series = ((((((c7 * r + c6) * r + c5) * r + c4) * r + c3) * r + c2) * r + c1) * r + c0
-    result = series * _float_from_bits((_bits_of_float(shifted) + 127) << 23)
+    result = series * _float_from_bits((bits_of_float(shifted) + 127) << 23)
     return np.float32(0) if x < -_EXP_RANGE else result
 
 

@@ -1,6 +1,6 @@
 // Text from the server or the user only ever goes into textContent.
 const HISTORY_SECONDS = 120;
-const SMOOTHING_SECONDS = 5;
+const SMOOTHING_SECONDS = 10;
 const REPLY_TOKENS = 256;
 
 const $ = (id) => document.getElementById(id);
@@ -53,7 +53,8 @@ const mean = (name) => growth(`${name}_seconds_sum`, `${name}_seconds_count`);
 const CHARTS = {
   queue: { running: (now) => now.requests_running, waiting: (now) => now.requests_waiting },
   throughput: { generated: growth("generated_tokens_total", "time"), prompt: growth("prompt_tokens_total", "time") },
-  latency: { "between tokens": mean("inter_token"), "first token": mean("time_to_first_token") },
+  "first-token": { mean: mean("time_to_first_token") },
+  "inter-token": { mean: mean("inter_token") },
 };
 
 function drawChart(section, series) {
