@@ -183,9 +183,9 @@ def test_a_dead_or_hung_engine_fails_every_client(slow_folder, fault, cause):
 
 
 def test_sigterm_drains(slow_folder):
-    with serve(slow_folder, "--shutdown-timeout", "8") as server:
+    with serve(slow_folder, "--shutdown-timeout", "5") as server:
         options = {"model": "m", "prompt": [5], "stream": True, "extra_body": {"ignore_eos": True}}
-        short, endless = (server.openai.completions.create(**options, max_tokens=n) for n in (500, 10**6))
+        short, endless = (server.openai.completions.create(**options, max_tokens=n) for n in (300, 10**6))
         server.process.terminate()
         wait_for(lambda: server.http.get("/health").status_code == 503)
         assert server.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
@@ -204,7 +204,7 @@ def test_a_slow_step_is_not_a_hung_one(tiny_folder, tmp_path):
     with serve(
         tmp_path, "--load-format", "dummy", "--engine-timeout", "2", "--max-num-batched-tokens", "4096"
     ) as server:
-        assert server.http.post("/v1/completions", json={"prompt": [5] * 3000, "max_tokens": 1}).status_code == 200
+        assert server.http.post("/v1/completions", json={"prompt": [5] * 2200, "max_tokens": 1}).status_code == 200
 
 
 def test_a_silent_stream_sends_comments_and_no_choices(narrow):

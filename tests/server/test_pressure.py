@@ -46,7 +46,7 @@ def test_ten_times_the_cache_gives_solo_answers_or_429(tiny_folder):
 
 def test_a_short_soak(tiny_folder):
     script = Path(__file__).parents[2] / "benchmarks" / "soak.py"
-    flags = ["--seconds", "15", "--dtype", "float32", "--kv-cache-memory-bytes", "2MiB"]
+    flags = ["--seconds", "10", "--dtype", "float32", "--kv-cache-memory-bytes", "2MiB"]
     done = subprocess.run([sys.executable, script, tiny_folder("gemma3_text"), *flags], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 

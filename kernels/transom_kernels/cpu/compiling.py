@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from filelock import FileLock
+from numba.core import event
 
 
 def _cache_folder() -> str:
@@ -21,6 +23,22 @@ def _cache_folder() -> str:
 
 
 _CACHE_FOLDER = _cache_folder()
+
+
+class _OneCompilerAtATime(event.Listener):  # type: ignore[misc]
+    """Replicas may share the folder, and numba's index of it is not safe for two writers."""
+
+    _lock = FileLock(os.path.join(_CACHE_FOLDER, "lock"))
+
+    def on_start(self, _event: Any) -> None:
+        with contextlib.suppress(OSError):
+            self._lock.acquire()
+
+    def on_end(self, _event: Any) -> None:
+        self._lock.release()
+
+
+event.register("numba:compiler_lock", _OneCompilerAtATime())
 
 
 def _compiler(**options: Any) -> Callable[[Callable[..., Any]], Any]:
