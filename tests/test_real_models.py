@@ -1,6 +1,5 @@
 """Real weights: SmolLM2 from the hub, and Gemma 3 270M where TRANSOM_TEST_GEMMA names a copy."""
 
-import functools
 import json
 import math
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -27,11 +26,9 @@ def gemma_reference(real_gemma):
     """2,000 tokens of prose, and transformers' log-probability for each."""
     source = {"pretrained_model_name_or_path": Path(real_gemma).parent, "gguf_file": Path(real_gemma).name}
     tokens = [2, *gguf_vocabulary(Path(real_gemma)).tokenizer.encode(PROSE).ids[:1999]]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gguf, "GGUFReader", functools.cache(gguf.GGUFReader))  # slow, and called several times
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            **source, dtype=torch.float32, attn_implementation="eager"
-        )
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        **source, dtype=torch.float32, attn_implementation="eager"
+    )
     with torch.no_grad():
         hidden = model.model(torch.tensor([tokens])).last_hidden_state[0, :-1]
         pairs = zip(hidden.split(100), torch.tensor(tokens[1:]).split(100), strict=True)
