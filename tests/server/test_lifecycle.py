@@ -52,6 +52,7 @@ def test_hanging_up_stops_the_work(narrow, stage, stream):
             wait_for_load(narrow, 2)
         with raw_request(narrow, [5] * (300_000 if stage == "prefill" else 3), stream=stream):
             wait_for_load(narrow, *((2, 1) if ahead else (1, 0)))
+            assert narrow.http.get("/health").status_code == 200
         after = wait_for_load(narrow, ahead)
         assert after["transom_requests_total", "aborted"] == before["transom_requests_total", "aborted"] + 1
     after = narrow.wait_until_idle()
