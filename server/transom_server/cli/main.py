@@ -53,3 +53,5 @@ def main() -> None:
         sys.exit(f"transom: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+    except BrokenPipeError:  # the reader, such as `head`, has what it wanted
+        sys.exit(141)
