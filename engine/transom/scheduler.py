@@ -12,7 +12,7 @@ from transom.cache.trail import Trail
 from transom.pace import Budget, Pace
 from transom.request import Request
 from transom.sequence import Sequence
-from transom_kernels.geometry import BLOCK_TOKENS
+from transom_kernels.geometry import BLOCK_TOKENS, round_down
 
 Plan: TypeAlias = dict[Sequence, int]
 
@@ -121,7 +121,7 @@ class Scheduler:
 
 def _is_computing_for(leader: Sequence, follower: Sequence) -> bool:
     """Whether the leader's next block is one that the follower could reuse, and so should wait for."""
-    end = leader.computed - leader.computed % BLOCK_TOKENS + BLOCK_TOKENS
+    end = round_down(leader.computed, BLOCK_TOKENS) + BLOCK_TOKENS
     return (
         end <= min(leader.reusable, follower.reusable)
         and leader.request.cache_salt == follower.request.cache_salt

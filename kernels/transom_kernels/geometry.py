@@ -13,6 +13,10 @@ def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
 
+def round_down(count: int, size: int) -> int:
+    return count - count % size
+
+
 def round_up(count: int, size: int) -> int:
     return ceil_div(count, size) * size
 

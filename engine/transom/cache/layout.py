@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from transom.models.spec import LayerSpec
-from transom_kernels.geometry import BLOCK_TOKENS, ceil_div
+from transom_kernels.geometry import BLOCK_TOKENS, ceil_div, round_down
 
 _PADDING_ALLOWED = 0.05
 _SCALE_BYTES = 8  # an 8-bit cache has a float32 for the keys, and one for the values, of each token and head
@@ -66,7 +66,7 @@ class CacheLayout:
 
     def first_visible_page(self, kind: str, position: int) -> int:
         """The first page that a query sees from the start of this position's block, where a sequence can resume."""
-        first = position - position % BLOCK_TOKENS - self.window + 1 if kind == "local" else 0
+        first = round_down(position, BLOCK_TOKENS) - self.window + 1 if kind == "local" else 0
         return max(0, first) // self.page_tokens[kind]
 
     def pages_for(self, length: int) -> int:

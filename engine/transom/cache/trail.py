@@ -8,7 +8,7 @@ from transom.cache.pool import PagePool
 from transom.cache.prefix import Node, block_key
 from transom.cache.retention import Worth
 from transom.request import Request
-from transom_kernels.geometry import BLOCK_TOKENS, ceil_div
+from transom_kernels.geometry import BLOCK_TOKENS, ceil_div, round_down
 
 
 class Trail:
@@ -57,7 +57,7 @@ class Trail:
         self._path.append(parent.child(block_key(tokens, index)))
         self._returning |= self._pool.cached.returns_too_late(self._path[-1].digest)
         for kind, page in pages.items():
-            for node in self._path[index - index % (self._layout.page_tokens[kind] // BLOCK_TOKENS) :]:
+            for node in self._path[round_down(index, self._layout.page_tokens[kind] // BLOCK_TOKENS) :]:
                 self._pool.publish(node, page)
 
     def worth(self, kind: str, number: int, at_end: bool) -> Worth:
@@ -85,4 +85,4 @@ class Trail:
 
 
 def _whole_blocks(positions: list[int]) -> list[int]:
-    return sorted(position - position % BLOCK_TOKENS for position in positions)
+    return sorted(round_down(position, BLOCK_TOKENS) for position in positions)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from transom.loading.gguf_file import GgufFile
 from transom.models.spec import ModelSpec
-from transom_kernels.geometry import round_up
+from transom_kernels.geometry import round_down, round_up
 
 _NAMES = {
     "token_embd": "embed_tokens",
@@ -51,7 +51,7 @@ class GgufSource:
         if not (self._llama and ("q_proj" in name or "k_proj" in name)):
             return self._read(name, start, stop)
         # Llama files interleave the two halves of each head, which RoPE pairs.
-        first = start - start % self._head_width
+        first = round_down(start, self._head_width)
         heads: Tensor = self._read(name, first, round_up(stop, self._head_width)).unflatten(
             0, (-1, self._head_width // 2, 2)
         )
