@@ -11,6 +11,7 @@ from torch import Tensor
 from transom_kernels.cuda import attention, blocks, routing, rowwise
 from transom_kernels.cuda.chips import chip_of
 from transom_kernels.cuda.draw import CudaHead, draw
+from transom_kernels.cuda.kernel_cache import use_kernel_cache
 from transom_kernels.cuda.matrix import DenseMatrix, PackedMatrix
 from transom_kernels.paging import LayerPages, PagedRows
 from transom_kernels.quantised import Quantised, Rows
@@ -31,6 +32,7 @@ class CudaBackend(Backend):
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
+        use_kernel_cache()
         self.chip = chip_of(device)
         self._first_graph: torch.cuda.CUDAGraph | None = None  # a memory pool cannot outlive all its graphs
         if device.type != "cuda":
