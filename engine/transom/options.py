@@ -10,9 +10,16 @@ from transom.errors import StartupError
 from transom.sizes import parse_size
 
 
-def option(default: Any, help: str, parse: Callable[[str], Any] = str, choices: tuple[str, ...] | None = None) -> Any:
-    """A field that the command line turns into a flag."""
-    return dataclasses.field(default=default, metadata={"help": help, "parse": parse, "choices": choices})
+def option(
+    default: Any,
+    help: str,
+    parse: Callable[[str], Any] = str,
+    choices: tuple[str, ...] | None = None,
+    variable: str | None = None,
+) -> Any:
+    """A field that the command line turns into a flag. Its variable is `TRANSOM_<FIELD>`, unless one is named."""
+    metadata = {"help": help, "parse": parse, "choices": choices, "variable": variable}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 def flag_name(field: str) -> str:

@@ -101,6 +101,7 @@ class BenchOptions(ReportOptions):
     num_prompts: int | None = option(None, "prompts or chats at each level (default: by its load)", positive)
     seed: int | None = option(None, "repeats a run's prompts and arrivals (default: a new one, which is reported)", int)
     model: str | None = option(None, "the name to send (default: the first that the server lists)")
-    api_key: str | None = option(None, "sent as a bearer token", _secret)
+    # Not TRANSOM_API_KEY: that is a server's own secret, and the URL under test may be anyone's.
+    api_key: str | None = option(None, "sent as a bearer token", _secret, variable="TRANSOM_BENCH_API_KEY")
     extra_body: dict[str, Any] | None = option(None, "JSON to add to each request; null removes a field", json_object)
     timeout: float = option(600.0, "seconds after which a request fails", _amount)

@@ -66,6 +66,7 @@ class Peer(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         self.server.bodies.append(body)
+        self.server.keys.add(self.headers["authorization"])
         habit = next(
             (word for word in ("refuse", "break", "cut", "uncounted", "garble") if word in str(body.get("prompt"))),
             None,
@@ -93,6 +94,7 @@ class Peer(BaseHTTPRequestHandler):
 def peer():
     server = ThreadingHTTPServer(("127.0.0.1", 0), Peer)
     server.bodies, server.url = [], f"127.0.0.1:{server.server_port}"
+    server.keys = set()
     threading.Thread(target=server.serve_forever, daemon=True).start()
     yield server
     server.shutdown()
@@ -131,6 +133,41 @@ def test_a_seed_repeats_a_run_and_levels_share_no_prefix(peer):
     assert len(runs[0] | runs[2]) == 16
 
 
+def test_the_servers_own_key_is_never_sent(peer, monkeypatch):
+    def keys_sent(*flags):
+        peer.keys.clear()
+        bench(peer.url, "--concurrency", 1, "--num-prompts", 1, *flags)
+        return peer.keys
+
+    monkeypatch.setenv("TRANSOM_API_KEY", "the server's")
+    assert keys_sent() == {None}
+    monkeypatch.setenv("TRANSOM_BENCH_API_KEY", "variable")
+    assert keys_sent() == {"Bearer variable"}
+    assert keys_sent("--api-key", "flag") == {"Bearer flag"}
+
+
+def test_every_field_of_a_row_is_sent(peer, tmp_path):
+    parts = [{"type": "text", "text": "a"}]
+    fields = {
+        "tools": [{"type": "function", "function": {"name": "f"}}],
+        "response_format": {"type": "json_object"},
+        "temperature": 0,
+        "ignore_eos": False,
+        "max_completion_tokens": 5,
+    }
+    rows = [
+        {"messages": [{"role": "user", "content": parts}], "stream": False} | fields,
+        {"text": "b", "stop": ["c"], "max_tokens": None},
+    ]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    bench(peer.url, "--prompts", tmp_path / "rows.jsonl", "--concurrency", 1, "--num-prompts", 2)
+    chat, completion = peer.bodies[-2:]
+    assert chat.items() >= (fields | {"stream": True}).items()
+    assert "max_tokens" not in chat
+    assert chat["messages"][0]["content"][1:] == parts
+    assert completion.items() >= {"stop": ["c"], "max_tokens": 8, "ignore_eos": True}.items()
+
+
 def test_a_server_that_is_not_there(peer):
     peer.shutdown()
     peer.server_close()
@@ -143,7 +180,7 @@ def test_prompt_files(tmp_path):
     path.write_text(
         f'"a\u2028é"\n\n{{"prompt": "b", "id": 7}}\n{json.dumps(chat)}', encoding="utf-8-sig", newline="\r\n"
     )
-    assert read_prompts(path) == [{"prompt": "a\u2028é"}, {"prompt": "b"}, chat]
+    assert read_prompts(path) == [{"prompt": "a\u2028é"}, {"prompt": "b", "id": 7}, chat]
     for content, cause in [("", "no prompts"), ('"a"\n{', "line 2, is not JSON"), ('{"q": "a"}', "line 1, needs")]:
         path.write_text(content)
         with pytest.raises(TransomError, match=cause):

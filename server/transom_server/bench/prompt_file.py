@@ -10,7 +10,7 @@ from transom_server.bench.target import Body
 
 
 def read_prompts(path: Path) -> list[Body]:
-    """Each has `prompt` or `messages`, and perhaps `max_tokens`."""
+    """Request bodies, each with `prompt` or `messages` and whatever else its row holds."""
     lines = [(number, line.strip()) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
     if not lines:
         raise TransomError(f"{path} holds no prompts.")
@@ -25,13 +25,16 @@ def _entry(line: str, where: str) -> Body:
     except json.JSONDecodeError as error:
         raise TransomError(f"{where}, is not JSON ({error.msg}); write one JSON object on each line.") from None
     match entry:
-        case str(text) | {"prompt": str(text)} | {"text": str(text)}:
+        case str(text):
             body: Body = {"prompt": text}
-        case {"messages": [{"content": str()}, *_] as messages}:
-            body = {"messages": messages}
+        case {"prompt": str(text), **fields} | {"text": str(text), **fields}:
+            body = fields | {"prompt": text}
+            body.pop("messages", None)  # data sets often hold both forms, and a request takes one
+        case {"messages": [{"content": str() | list()}, *_]}:
+            body = dict(entry)
         case _:
-            raise TransomError(f'{where}, needs a "prompt" string, or "messages" whose first has string content.')
-    limit = entry.get("max_tokens") if isinstance(entry, dict) else None
+            raise TransomError(f'{where}, needs a "prompt" string, or "messages" whose first has content.')
+    limit = body.pop("max_tokens", None)
     if limit is None:
         return body
     if type(limit) not in (int, float) or not (limit >= 1 and limit % 1 == 0):

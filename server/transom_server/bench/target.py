@@ -14,6 +14,9 @@ from transom.errors import TransomError
 
 Body = dict[str, Any]
 
+_STREAMING = {"stream": True, "stream_options": {"include_usage": True}}  # a logged request may say otherwise
+_TOKEN_FIELDS = ("reasoning", "reasoning_content", "tool_calls")  # of a delta, besides its text
+
 
 @dataclass
 class Sample:
@@ -49,8 +52,8 @@ class Target:
     async def send(self, body: Body, sample: Sample | None = None) -> Sample:
         """A body with `messages` goes to chat, and any other to completions."""
         sample = sample or Sample(time.perf_counter())
-        streaming = {"stream": True, "stream_options": {"include_usage": True}, "ignore_eos": True}
-        sent = {key: value for key, value in (streaming | body | self.fields).items() if value is not None}
+        fields = {"ignore_eos": True} | body | _STREAMING | self.fields
+        sent = {key: value for key, value in fields.items() if value is not None}
         path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
         try:
             async with self._session.post(self.url + path, json=sent, allow_redirects=False) as response:
@@ -82,7 +85,7 @@ async def _read_stream(response: aiohttp.ClientResponse, sample: Sample) -> None
             text = choice.get("text") or delta.get("content") or ""
             finished = finished or bool(choice.get("finish_reason"))
             # Some servers open with a bare role, or close with a bare finish reason. Neither is a token.
-            bare = not (text or delta.get("reasoning") or delta.get("reasoning_content"))
+            bare = not (text or any(map(delta.get, _TOKEN_FIELDS)))
             if not (bare and (bool(sample.arrivals) if finished else "role" in delta)):
                 sample.arrivals.append(now)
                 sample.text += text

@@ -62,7 +62,9 @@ def sessions(options: BenchOptions, writer: Writer, own_prompts: list[Body], rng
     if own_prompts:
         while True:  # a new tag for each pass, so that only prefixes shared within the file are hits
             tag = f"[{rng.getrandbits(32):08x}] "
-            yield from (single(reply | _tagged(body, tag)) for body in own_prompts)
+            for body in own_prompts:
+                length = {} if "max_completion_tokens" in body else reply
+                yield single(length | _tagged(body, tag))
     document = writer.write(rng, options.input_len)
     while True:
         if options.workload == "chat":
@@ -77,7 +79,9 @@ def _tagged(body: Body, tag: str) -> Body:
     if "prompt" in body:
         return body | {"prompt": tag + body["prompt"]}
     first, *rest = body["messages"]
-    return body | {"messages": [first | {"content": tag + first["content"]}, *rest]}
+    content = first["content"]
+    tagged = tag + content if isinstance(content, str) else [{"type": "text", "text": tag}, *content]
+    return body | {"messages": [first | {"content": tagged}, *rest]}
 
 
 async def _chat(turns: list[str], fields: Body, send: Send) -> None:

@@ -2,39 +2,26 @@
 
 import asyncio
 import dataclasses
-import itertools
 import json
-import math
-import random
 import secrets
-import sys
-from pathlib import Path
-
-from tqdm import tqdm
 
 from transom.errors import TransomError
 from transom.host import raise_open_file_limit
-from transom_server.bench import workloads
-from transom_server.bench.level import Level, summarise
-from transom_server.bench.limit import Limit, find_limit
-from transom_server.bench.load import Load
-from transom_server.bench.prompt_file import read_prompts
-from transom_server.bench.target import connect
-from transom_server.bench.watch import watching
+from transom_server.bench.level import Level
+from transom_server.bench.measure import measure
 from transom_server.cli.output import Panel, plot, table
 from transom_server.options import BenchOptions
 
-_ARRIVAL_SECONDS = 30
-
 
 def main(url: str, options: BenchOptions) -> None:
-    if bool(options.concurrency) + bool(options.request_rate) + options.find_limit > 1:
+    loads = [load for load in (options.concurrency, options.request_rate, options.find_limit) if load]
+    if len(loads) > 1:
         raise TransomError("Give only one of --concurrency, --request-rate and --find-limit.")
     if options.prompts and options.workload != "random":
         raise TransomError("Give --prompts or --workload, not both.")
     raise_open_file_limit()
     seed = secrets.randbelow(10**6) if options.seed is None else options.seed
-    levels, limit = asyncio.run(_measure(url, options, seed))
+    levels, limit = asyncio.run(measure(url, options, seed))
     levels.sort(key=_load_of)
     if options.json:
         report = {"seed": seed, "levels": list(map(dataclasses.asdict, levels))}
@@ -48,43 +35,6 @@ def main(url: str, options: BenchOptions) -> None:
         _plot(options.plot, url, levels)
     if not any(level.completed for level in levels):
         raise TransomError("Every request failed.")
-
-
-async def _measure(url: str, options: BenchOptions, seed: int) -> tuple[list[Level], Limit | None]:
-    own_prompts = read_prompts(Path(options.prompts).expanduser()) if options.prompts else []
-    levels: list[Level] = []
-    async with connect(url, options.extra_body or {}, options.api_key, options.timeout) as target:
-        target.fields.setdefault("model", options.model or await target.first_model())
-        chat = options.workload == "chat" or any("messages" in body for body in own_prompts)
-        writer = await workloads.calibrate(target, chat)
-
-        async def run_level(clients: int | None, rate: float | None = None) -> Level:
-            usual = (
-                math.ceil(rate * _ARRIVAL_SECONDS)
-                if rate
-                else (1 if options.workload == "chat" else 3) * (clients or 1)
-            )
-            count = max(options.num_prompts or max(4, usual, len(own_prompts)), clients or 1)
-            rng = random.Random(f"{seed} {len(levels)}")
-            sessions = list(itertools.islice(workloads.sessions(options, writer, own_prompts, rng), count))
-            with tqdm(total=count, desc=f"{rate:g} a second" if rate else f"{clients} at once", unit="") as progress:
-                async with watching(target) as server:
-                    load = Load(target, progress.update)
-                    await (
-                        load.with_arrivals(sessions, rate, rng) if rate else load.with_clients(sessions, clients or 1)
-                    )
-            for cause, detail in {sample.failure: sample.detail for sample in load.samples if sample.detail}.items():
-                print(f"  {cause}: {detail[:300]!r}", file=sys.stderr)
-            levels.append(summarise(load, server, clients, rate))
-            return levels[-1]
-
-        if options.find_limit:
-            return levels, await find_limit(run_level, options)
-        for rate in options.request_rate:
-            await run_level(None, rate)
-        for clients in () if options.request_rate else options.concurrency or (1, 4, 16):
-            await run_level(clients)
-    return levels, None
 
 
 def _load_of(level: Level) -> float:

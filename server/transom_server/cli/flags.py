@@ -18,6 +18,8 @@ def add_flags(parser: argparse.ArgumentParser, options: type[Options]) -> None:
         else:
             settings["metavar"] = "|".join(field.metadata["choices"] or [field.name.rpartition("_")[2].upper()])
             settings["help"] += "" if not field.default else f" (default: {field.default})"
+            if variable := field.metadata["variable"]:
+                settings["help"] += f" (variable: {variable})"
             settings["action"] = "append" if field.default == () else "store"
         parser.add_argument(flag_name(field.name), **settings)
 
@@ -26,7 +28,10 @@ def read_flags(arguments: argparse.Namespace, options: type[OptionsT]) -> Option
     values = {}
     for field in dataclasses.fields(options):
         given = getattr(arguments, field.name)
-        given = ",".join(given) if isinstance(given, list) else given
-        if (value := os.environ.get(f"TRANSOM_{field.name.upper()}") if given is None else given) is not None:
-            values[field.name] = value
+        if isinstance(given, list):
+            given = ",".join(given)
+        if given is None:
+            given = os.environ.get(field.metadata["variable"] or f"TRANSOM_{field.name.upper()}")
+        if given is not None:
+            values[field.name] = given
     return options(**values)

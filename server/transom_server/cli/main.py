@@ -34,7 +34,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("transom", description="An inference server for Gemma and its kin.")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
-        epilog = "Each flag can also be set as a variable: TRANSOM_API_KEY for --api-key."
+        epilog = "Each flag can also be set as a variable: TRANSOM_SOME_FLAG for --some-flag, unless it names another."
         subparser = subparsers.add_parser(name, help=command.purpose, epilog=epilog, allow_abbrev=False)
         subparser.add_argument("subject", metavar=command.subject, help=command.subject_help)
         for options in command.options:
