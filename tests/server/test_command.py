@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -20,6 +21,8 @@ COMMIT = "a" * 40
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
+        if self.server.silent_on in self.path:
+            return self.rfile.read()  # until the client hangs up
         parts = self.path.partition("?")[0].removeprefix("/api/models").strip("/").split("/")
         repo, action, name = parts[1], "".join(parts[2:3]), "/".join(parts[4:])
         files = self.server.repos.get(repo)
@@ -64,6 +67,7 @@ def hub(tmp_path):
     config = json.loads(files["config.json"])
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.fetched = set()
+    server.silent_on = "no path"
     server.repos = {
         "good": files,
         "gated": files,
@@ -103,6 +107,31 @@ def test_serving_from_the_hub_then_offline(hub, model):
 def test_models_are_refused_before_their_weights_download(hub, model, advice):
     assert advice in refusal("serve", model, "--port", "0", env=hub.env)
     assert not any(name.endswith((".safetensors", ".gguf")) for name in hub.fetched)
+
+
+IMPATIENT = {"HF_HUB_ETAG_TIMEOUT": "1", "HF_HUB_DOWNLOAD_TIMEOUT": "1"}
+OPEN_WEIGHTS = """
+import sys
+from transom.loading.checkpoint import open_checkpoint
+from transom.loading.sources import open_source
+from transom.options import EngineOptions
+
+open_source(open_checkpoint(sys.argv[1], EngineOptions()))
+"""
+
+
+@pytest.mark.parametrize("model", ["org/good", "org/gguf:f32"])
+def test_a_hub_that_never_answers(hub, model):
+    def open_weights(**env):
+        command = [sys.executable, "-c", OPEN_WEIGHTS, model]
+        subprocess.run(command, env=os.environ | hub.env | env, check=True, timeout=120)
+
+    hub.silent_on = "/"
+    assert "timed out" in refusal("serve", model, "--port", "0", env=hub.env | IMPATIENT)
+    hub.silent_on = "no path"
+    open_weights()
+    hub.silent_on = "/"
+    open_weights(**IMPATIENT)
 
 
 def test_a_port_in_use():

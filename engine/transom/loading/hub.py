@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 
 from transom.errors import StartupError
 from transom.loading.files import ADAPTER_CONFIG, INDEX_FILE, PROMPT_FILES, WEIGHTS_FILE, gguf_parts, read_json
@@ -16,10 +17,28 @@ _SMALL_FILES = ["config.json", "generation_config.json", ADAPTER_CONFIG, INDEX_F
 _COMPANIONS = {"mmproj", "mtp", "assistant", "draft", "drafter", "dflash", "dspark", "eagle3", "imatrix"}
 
 
+def _limit_waits(request: Any) -> None:
+    seconds = max(constants.HF_HUB_ETAG_TIMEOUT, constants.HF_HUB_DOWNLOAD_TIMEOUT)
+    request.extensions["timeout"] = dict.fromkeys(("connect", "read", "write", "pool"), seconds)
+
+
 @contextmanager
-def _explained(repo: str) -> Iterator[None]:
+def _impatient() -> Iterator[None]:
+    """The hub's client waits for ever on its first questions. Once one times out, it turns to its cache."""
+    hooks = huggingface_hub.get_session().event_hooks["request"]
+    hooks.append(_limit_waits)
     try:
         yield
+    finally:
+        hooks.remove(_limit_waits)  # the session is the host program's too
+
+
+@contextmanager
+def _asking_for(repo: str) -> Iterator[None]:
+    """Bounds each wait for the hub, and turns its errors into advice."""
+    try:
+        with _impatient():
+            yield
     except errors.GatedRepoError:
         raise StartupError(
             f"{repo} is gated: accept its licence at https://huggingface.co/{repo}, "
@@ -39,7 +58,7 @@ def _explained(repo: str) -> Iterator[None]:
 
 
 def _download(repo: str, revision: str | None, patterns: list[str]) -> Path:
-    with _explained(repo):
+    with _asking_for(repo):
         return Path(huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=patterns))
 
 
@@ -63,21 +82,34 @@ def complete(repo: str, folder: Path, names: list[str]) -> None:
 
 
 def download_gguf(repo: str, quant: str, revision: str | None) -> Path:
-    with _explained(repo):
+    with _asking_for(repo):
         try:
             names = huggingface_hub.list_repo_files(repo, revision=revision)
+            snapshot = None
         except Exception:  # offline, a file that was fetched before still serves
-            cached = huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=[])
-            names = [str(path.relative_to(cached)) for path in Path(cached).rglob("*.gguf")]
+            snapshot = _cached_snapshot(repo, revision)
+            if snapshot is None:
+                raise
+            names = [str(path.relative_to(snapshot)) for path in snapshot.rglob("*.gguf")]
     companions = _COMPANIONS - (_words(repo) & {"assistant", "draft"})  # a fine-tune may have these in its own name
     firsts = {gguf_parts(name)[0] for name in names if name.endswith(".gguf") and not companions & _words(name)}
     models = sorted(firsts, key=lambda name: (len(name), name))
     ending = re.compile(rf"(^|[-_./]){re.escape(quant)}(-00001-of-\d{{5}})?\.gguf$", re.IGNORECASE)
     if not (first := next(filter(ending.search, models), None)):
         raise StartupError(f"{repo} has no {quant} GGUF; choose among: {', '.join(sorted(models)) or 'none'}.")
-    with _explained(repo):
+    if snapshot:
+        return snapshot / first
+    with _asking_for(repo):
         paths = [huggingface_hub.hf_hub_download(repo, part, revision=revision) for part in gguf_parts(first)]
     return Path(paths[0])
+
+
+def _cached_snapshot(repo: str, revision: str | None) -> Path | None:
+    try:
+        folder = huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=[], local_files_only=True)
+    except errors.LocalEntryNotFoundError:
+        return None
+    return Path(folder)
 
 
 def _words(name: str) -> set[str]:
