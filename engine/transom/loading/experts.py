@@ -54,7 +54,8 @@ def gpt_oss_experts(tensors: dict[str, Stored], saved: dict[str, Extent]) -> dic
 def _transposed(matrix: Extent) -> Stored:
     def take(rows: Tensor) -> Tensor:
         first = int(rows.min())
-        return matrix.take(torch.arange(matrix.shape[0]), first, int(rows.max()) + 1).T.contiguous()[rows - first]
+        columns = matrix.stored().whole()[:, first : int(rows.max()) + 1]
+        return columns.T.contiguous()[rows - first]
 
     return Stored(matrix.shape[::-1], take)
 

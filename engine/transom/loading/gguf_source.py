@@ -10,7 +10,8 @@ from torch import Tensor
 from transom.errors import StartupError
 from transom.loading.blocks import BLOCK_TYPES
 from transom.loading.gguf_file import GgufFile, GgufTensor, unsupported_type
-from transom.loading.stored import Extent, OpenFile, Stored, StoredSource, gate_and_up
+from transom.loading.open_file import OpenFile
+from transom.loading.stored import Extent, Stored, StoredSource, gate_and_up
 from transom.models.spec import ModelSpec
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "F64": torch.float64}

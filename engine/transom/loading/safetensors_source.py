@@ -9,9 +9,10 @@ from safetensors import SafetensorError, safe_open
 from transom.errors import StartupError
 from transom.loading.experts import gathered_experts, gpt_oss_experts
 from transom.loading.files import INDEX_FILE, WEIGHTS_FILE, damaged, read_json
+from transom.loading.open_file import OpenFile
 from transom.loading.packed import assembled
 from transom.loading.quantisation import Quantisation
-from transom.loading.stored import Extent, OpenFile, StoredSource
+from transom.loading.stored import Extent, StoredSource
 from transom.loading.tensors import EMBEDDING, HEAD
 
 _TYPES = {

@@ -2,27 +2,16 @@
 
 import dataclasses
 import math
-import mmap
-import os
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from transom_kernels.geometry import round_down
+from transom.loading.open_file import OpenFile
 from transom_kernels.quantised import Format, Quantised, Rows, dense
 
-
-class OpenFile:
-    """Held open, so that a table read while serving outlives a download that replaces its file."""
-
-    def __init__(self, path: Path) -> None:
-        self.descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.descriptor)
+_LONGEST_GAP = 4  # rows; up to this, reading what lies between costs less than a call for each
 
 
 @dataclass(frozen=True)
@@ -42,21 +31,30 @@ class Extent:
         size = self.nbytes // self.shape[0]
         return [Extent(self.file, self.offset + i * size, self.shape[1:], self.dtype) for i in range(self.shape[0])]
 
-    def take(self, rows: Tensor, start: int = 0, stop: int | None = None) -> Tensor:
-        """A copy of some rows, or of columns in them. The map is brief, so the file never counts as our memory."""
-        ids, size = rows.numpy(), self.dtype.itemsize
-        row_bytes = size * (self.shape[-1] if len(self.shape) > 1 else 1)
-        first, last = (int(ids.min()), int(ids.max())) if len(ids) else (0, 0)
-        if first < 0 or (last + 1) * row_bytes > self.nbytes:
-            raise IndexError(f"rows {first} to {last} are outside a tensor of shape {self.shape}")
-        begin, end = self.offset + first * row_bytes, self.offset + (last + 1) * row_bytes
-        page = round_down(begin, mmap.ALLOCATIONGRANULARITY)
-        mapped = mmap.mmap(self.file.descriptor, end - page, access=mmap.ACCESS_READ, offset=page)
-        table = np.frombuffer(mapped, np.uint8, offset=begin - page).reshape(-1, row_bytes)
-        columns = table[:, start * size : stop and stop * size]
-        taken = torch.from_numpy(columns[ids - first].reshape(-1)) if len(ids) else torch.empty(0, dtype=torch.uint8)
-        values = taken.view(self.dtype)
-        return values.view(len(ids), columns.shape[1] // size) if len(self.shape) > 1 else values
+    def take(self, rows: Tensor) -> Tensor:
+        """A copy of some rows, or of a vector's elements."""
+        width = self.shape[-1] if len(self.shape) > 1 else 1
+        if len(rows):
+            values = self._read(rows.long(), width * self.dtype.itemsize).view(self.dtype)
+        else:
+            values = torch.empty(0, width, dtype=self.dtype)
+        return values if len(self.shape) > 1 else values.flatten()
+
+    def _read(self, rows: Tensor, row_bytes: int) -> Tensor:
+        first = int(rows.min())
+        span = int(rows.max()) + 1 - first
+        if first < 0 or (first + span) * row_bytes > self.nbytes:
+            raise IndexError(f"rows {first} to {first + span - 1} are outside a tensor of shape {self.shape}")
+        if span > _LONGEST_GAP * len(rows):
+            return self._runs((self.offset + rows * row_bytes).tolist(), row_bytes)
+        table = self._runs([self.offset + first * row_bytes], span * row_bytes).view(span, row_bytes)
+        in_order = torch.equal(rows, torch.arange(first, first + span))
+        return table if in_order else table.index_select(0, rows - first)
+
+    def _runs(self, offsets: list[int], run_bytes: int) -> Tensor:
+        runs = torch.empty(len(offsets), run_bytes, dtype=torch.uint8)
+        self.file.read_into(runs.numpy().reshape(-1).data, offsets)
+        return runs
 
     def stored(self) -> "Stored":
         return Stored(self.shape, self.take)

@@ -27,7 +27,7 @@ class TensorSource(Protocol):
         """What a tensor that `read` gives as `Quantised` takes in the file; None for any other."""
 
     def lookup(self, name: str) -> Callable[[Tensor], Tensor]:
-        """From row numbers to those rows in float32, through a memory map of the file."""
+        """From row numbers to those rows in float32, read from the file at each call."""
 
     def media_tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Those of the vision tower and its projector, under their saved names."""
