@@ -4,7 +4,6 @@ import base64
 import json
 import shutil
 import struct
-import sys
 import zlib
 from dataclasses import replace
 
@@ -185,15 +184,13 @@ def test_mangled_files_are_read_or_refused(reader):
     assert 0 < refused < 100
 
 
-def test_models_without_images_say_why(vision_folder, tiny_folder, monkeypatch):
+def test_models_without_images_say_why(vision_folder, tiny_folder):
     seeing, options = tiny_vision.opened(vision_folder("gemma3"))
-    monkeypatch.setitem(sys.modules, "torchvision", None)
     cases = {
         "takes only text": tiny_vision.opened(tiny_folder("gemma3_text")),
         "--language-model-only": tiny_vision.opened(seeing.path, language_model_only=True),
         "GGUF file holds no vision tower": (replace(seeing, path=seeing.path / "config.json"), options),
         "type is gemma3n": (replace(seeing, config=seeing.config | {"model_type": "gemma3n"}), options),
-        "needs torchvision": (replace(seeing, config=seeing.config | {"model_type": "gemma4_unified"}), options),
     }
     for words, model in cases.items():
         reader = open_image_reader(*model)

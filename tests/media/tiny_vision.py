@@ -2,23 +2,21 @@
 
 import base64
 import functools
-import importlib.util
 import io
 from unittest import mock
 
 import numpy as np
 import PIL.Image
-import pytest
 import torch
 import transformers
 
 import tiny
 from transom.loading.checkpoint import open_checkpoint
 from transom.media.reader import open_image_reader
+from transom.media.unified_processor import UnifiedImageProcessor
 from transom.options import EngineOptions
 
-NEEDS_TORCHVISION = pytest.mark.skipif(not importlib.util.find_spec("torchvision"), reason="needs torchvision")
-KINDS = ["gemma3", "causal", "two_way", pytest.param("unified", marks=NEEDS_TORCHVISION)]
+KINDS = ["gemma3", "causal", "two_way", "unified"]
 
 _GEMMA3_TOKENS = {"boi_token": "<start_of_image>", "image_token": "<image_soft_token>", "eoi_token": "<end_of_image>"}
 _GEMMA4_TOKENS = {"boi_token": "<|image>", "image_token": "<|image|>", "eoi_token": "<image|>"}
@@ -107,7 +105,7 @@ def processor(kind):
         )
         return transformers.Gemma3Processor(images, tokenizer(kind), image_seq_length=36)
     if kind == "unified":
-        whole, images = transformers.Gemma4UnifiedProcessor, transformers.Gemma4UnifiedImageProcessor
+        whole, images = transformers.Gemma4UnifiedProcessor, UnifiedImageProcessor
     else:
         whole, images = transformers.Gemma4Processor, transformers.Gemma4ImageProcessorPil
     with mock.patch.object(whole, "check_argument_for_proper_class"):  # a video processor would need torchvision

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 import PIL.Image
-import transformers
 
+from transom.media.processors import open_processor
 from transom.media.vision import Vision
 from transom.request import Image
 
@@ -16,7 +16,7 @@ class Preprocessor:
 
     def __init__(self, vision: Vision) -> None:
         self._tokens = vision.most_tokens
-        self._processor = processor = getattr(transformers, vision.processor).from_dict(dict(vision.settings))
+        self._processor = processor = open_processor(vision)
         mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
         scale = (processor.rescale_factor if processor.do_rescale else 1.0) / np.broadcast_to(std, 3)
         shift = -np.broadcast_to(mean, 3) / std

@@ -1,6 +1,5 @@
 """Whether and how a model takes images, from plain JSON. Both processes read it, so they agree."""
 
-import importlib.util
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ from transom.loading.checkpoint import Checkpoint
 from transom.loading.files import read_json
 from transom.options import EngineOptions
 
+UNIFIED_PROCESSOR = "Gemma4UnifiedImageProcessor"
 TOKEN_BUDGETS = (70, 140, 280, 560, 1120)
 _PAN_AND_SCAN = {
     "do_pan_and_scan": False,
@@ -48,8 +48,6 @@ def why_no_images(checkpoint: Checkpoint, options: EngineOptions) -> str | None:
         return f"Images are supported for Gemma 3 and Gemma 4, and this model's type is {model_type}."
     if options.language_model_only:
         return "Images are turned off by --language-model-only."
-    if model_type == "gemma4_unified" and not importlib.util.find_spec("torchvision"):
-        return "This model's image processor needs torchvision; install transom[torchvision] to send images."
     return None
 
 
@@ -74,7 +72,7 @@ def _gemma4(config: dict[str, Any], saved: dict[str, Any], given: dict[str, Any]
     settings = saved | grid | _overridden({"max_soft_tokens": saved.get("max_soft_tokens", 280)}, given)
     if (budget := settings["max_soft_tokens"]) not in TOKEN_BUDGETS:
         raise StartupError(f"max_soft_tokens is {budget}; give one of {TOKEN_BUDGETS} in --mm-processor-kwargs.")
-    processor = "Gemma4ImageProcessorPil" if config["model_type"] == "gemma4" else "Gemma4UnifiedImageProcessor"
+    processor = "Gemma4ImageProcessorPil" if config["model_type"] == "gemma4" else UNIFIED_PROCESSOR
     return Vision(processor, settings, _GEMMA4, config.get("image_token_id", 258_880), budget)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
 from transom.errors import StartupError
+from transom.media.broken_torchvision import hide_broken_torchvision
 from transom.media.encoders import ENCODERS, Encoder
 
 
@@ -17,6 +18,7 @@ def load_encoder(
     config: dict[str, Any], tensors: Iterable[tuple[str, Tensor]] | None, device: torch.device, dtype: torch.dtype
 ) -> Encoder:
     """With no tensors, the weights are random."""
+    hide_broken_torchvision()
     try:
         with no_init_weights():  # so the weights' first memory is never touched
             encoder = ENCODERS[config["model_type"]](transformers.AutoConfig.for_model(**copy.deepcopy(config)))
