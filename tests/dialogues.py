@@ -13,12 +13,13 @@ from tokenizers import AddedToken
 import tiny
 from transom import SamplingParams
 from transom.admission import Admission
-from transom.capacity import empty_capacity, filled_capacity
 from transom.grammar.constraint import Constraints
 from transom.loading.checkpoint import open_checkpoint
 from transom.options import EngineOptions
 from transom.prompts import PromptEncoder
 from transom.request import Event
+from transom.sizing.capacity import empty_capacity, filled_capacity
+from transom.sizing.devices import CPU
 from transom.status import EngineInfo
 from transom.text.output import joined
 
@@ -77,7 +78,7 @@ class TextSide:
         self.checkpoint = dataclasses.replace(checkpoint, path=vocabulary_path or checkpoint.path)
         self.encoder = PromptEncoder(self.checkpoint, options)
         self.tokenizer = self.encoder.tokenizer
-        capacity = filled_capacity(empty_capacity(checkpoint.spec, options, "cpu", 0), options, "cpu", 1 << 33, 0)
+        capacity = filled_capacity(empty_capacity(checkpoint.spec, options, CPU), options.kv_cache_memory_bytes)
         self.info = EngineInfo(capacity, self.tokenizer.size, 0)
         self.admission = Admission(self.checkpoint, self.encoder, self.info)
 

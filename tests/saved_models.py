@@ -12,7 +12,7 @@ from transom import SamplingParams
 from transom.loading.checkpoint import open_checkpoint
 from transom.loading.sources import open_source
 from transom.options import EngineOptions
-from transom_kernels.quantised import dense
+from transom_kernels.quantised import Quantised, dense
 
 SCORED = SamplingParams(max_tokens=3, logprobs=2, prompt_logprobs=2, ignore_eos=True)
 
@@ -37,6 +37,12 @@ def opened(model, **flags):
 
 def source_of(model, **flags):
     return open_source(opened(model, **flags))
+
+
+def packed_bits(source, name):
+    """The width of a matrix's codes, or None if it is read unquantised."""
+    rows = source.read(name, 0, 1)
+    return rows.format.bits if isinstance(rows, Quantised) else None
 
 
 def read_whole(source, name):

@@ -86,7 +86,9 @@ class EngineOptions(Options):
     allowed_media_domains: tuple[str, ...] = option((), "hosts that image URLs may name; repeat or use commas", words)
     mm_processor_kwargs: dict[str, Any] | None = option(None, "image processor settings, as JSON", json_object)
     lora_base_model: str | None = option(None, "the base of a LoRA adapter, in place of the one that it names")
-    device: str = option("auto", "auto takes a GPU if there is one", choices=("auto", "cpu", "cuda"))
+    device: str = option(
+        "auto", "auto takes a GPU if there is one; plan assumes that there is", choices=("auto", "cpu", "cuda")
+    )
     dtype: str = option("auto", "of weights and cache; auto is bfloat16", choices=("auto", "bfloat16", "float32"))
     quantization: str | None = option(None, "round unquantised weights to 8 bits on load", choices=("int8", "fp8"))
     kv_cache_dtype: str = option("auto", "auto follows --dtype", choices=("auto", "int8", "fp8"))

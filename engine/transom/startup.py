@@ -2,22 +2,25 @@
 
 import logging
 from array import array
+from dataclasses import replace
 
 import numpy as np
 import torch
 
-from transom.capacity import Capacity, empty_capacity, filled_capacity, working_bytes
 from transom.distributed.shard import Shard
 from transom.loading.checkpoint import Checkpoint
-from transom.media.tower import largest_image_tokens, load_tower
+from transom.media.tower import load_tower
 from transom.options import EngineOptions
 from transom.request import Decoding, Request
-from transom.runner.device import Memory, choose_backend
+from transom.runner.device import Memory, choose_backend, measure_memory
 from transom.runner.model import Model
 from transom.runner.runner import Runner
 from transom.runner.sampling import SamplingBuilder
 from transom.sequence import Sequence
 from transom.sizes import format_size
+from transom.sizing.capacity import Capacity, cache_room, check_fit, chosen_cache_bytes, empty_capacity, filled_capacity
+from transom.sizing.devices import profile_of
+from transom.sizing.footprint import footprint_of
 from transom.speculation.drafting import open_drafting
 from transom.status import EngineInfo
 from transom_kernels.geometry import ceil_div
@@ -26,10 +29,15 @@ logger = logging.getLogger(__name__)
 
 
 class Loaded:
+    """The model, its tower and drafter, and its cache, ready for steps."""
+
     def __init__(self, checkpoint: Checkpoint, options: EngineOptions) -> None:
-        spec, backend = checkpoint.spec, choose_backend(options)
-        device = backend.device.type
-        empty = empty_capacity(spec, options, device, largest_image_tokens(checkpoint, options))
+        backend = choose_backend(options)
+        profile = profile_of(backend.device.type)
+        empty = empty_capacity(checkpoint.spec, options, profile)
+        footprint = footprint_of(checkpoint, options, profile)
+        check_fit(footprint, options, profile, measure_memory(backend, options).free)  # before any weights download
+        empty = replace(empty, largest_image=footprint.largest_image)
         self.followers = None
         if options.tensor_parallel_size > 1:
             from transom.distributed.followers import Followers
@@ -42,22 +50,28 @@ class Loaded:
         self.tower = load_tower(checkpoint, options, model.source, backend.device, backend.activation_dtype)
         self.drafting = open_drafting(model, options)
 
-        working = self.measure_steps(empty) if device == "cuda" else working_bytes(spec, options, device)
-        working += self.tower.working_bytes if self.tower else 0
-        capacity = filled_capacity(empty, options, device, self._memory().free, working)
+        step_bytes = self.measure_steps(empty) if profile.measures_steps else footprint.step_bytes
+        left = self._memory().free
+        room = cache_room(empty.layout, left, step_bytes + footprint.tower_working_bytes)
+        capacity = filled_capacity(empty, chosen_cache_bytes(options, profile, left, room))
         model.allocate(capacity)
         if backend.recordings_kept is None:
             for size in reversed(model.replayer.sizes):  # largest first, so that the rest fit in its memory
                 model.rehearse([1] * size, replayable=True)
 
-        parts = (model.weights.nbytes, self.runner.head.extra_bytes, self.drafting.nbytes)
-        self.info = EngineInfo(
-            capacity, model.weights.vocab_size, sum(parts) + (self.tower.nbytes if self.tower else 0)
-        )
+        weight_bytes = model.weights.nbytes + self.runner.head.extra_bytes + self.drafting.nbytes
+        if self.tower:
+            weight_bytes += self.tower.nbytes
+        self.info = EngineInfo(capacity, model.weights.vocab_size, weight_bytes)
         logger.info(
             "%s on %s in %s: weights %s, cache %s, up to %d sequences\n%s",
-            *(spec.family, device, str(backend.dtype).removeprefix("torch."), format_size(self.info.weight_bytes)),
-            *(format_size(capacity.pages * capacity.layout.page_bytes), capacity.max_sequences, capacity.table()),
+            checkpoint.spec.family,
+            profile.name,
+            str(backend.dtype).removeprefix("torch."),
+            format_size(weight_bytes),
+            format_size(capacity.pages * capacity.layout.page_bytes),
+            capacity.max_sequences,
+            capacity.table(),
         )
 
     @torch.inference_mode()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from transom.capacity import Capacity
+from transom.sizing.capacity import Capacity
 
 
 @dataclass(frozen=True)

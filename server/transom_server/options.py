@@ -72,15 +72,11 @@ class ReportOptions(Options):
 
 @dataclass
 class PlanOptions(ReportOptions):
-    kv_cache_memory_bytes: int | None = option(None, "the cache's size (default: 40GiB)", size)
-    memory: int | None = option(None, "the whole device's memory; weights and working memory are taken off", size)
+    """What `plan` takes beside the engine's own options."""
+
+    memory: int | None = option(None, "each GPU's whole memory, or with --device cpu the machine's free memory", size)
     context: tuple[int, ...] = option((), "a context length; may be repeated", _counts)
-    device: str = option("cuda", "whose weights and working memory --memory assumes", choices=("cpu", "cuda"))
-    dtype: str = option("bfloat16", "of weights and cache", choices=("auto", "bfloat16", "float32"))
-    kv_cache_dtype: str = option("auto", "auto follows --dtype", choices=("auto", "int8", "fp8"))
-    quantization: str | None = option(None, "of weights", choices=("int8", "fp8"))
-    lora_base_model: str | None = option(None, "the base of a LoRA adapter, in place of the one that it names")
-    revision: str | None = option(None, "branch, tag or commit of a hub model")
+    weight_format: str | None = option(None, "plan for a 4-bit release of the model", choices=("w4a16", "q4_k_m"))
 
 
 @dataclass

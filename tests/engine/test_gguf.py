@@ -54,7 +54,6 @@ def test_random_blocks_read_as_the_gguf_package_dequantises_them(gemma2, tmp_pat
     for found, wanted in pairs:
         torch.testing.assert_close(found, wanted, rtol=0, atol=0, equal_nan=True)
     assert isinstance(rows, Quantised) == (kind.name in BLOCK_TYPES)
-    assert source.stored_bytes("stack") == (raw.nbytes if kind.name in BLOCK_TYPES else None)
     if isinstance(rows, Quantised):
         form, span = rows.format, 2**rows.format.bits
         lowest = 0 if form.offsets or form.levels else -span // 2

@@ -19,6 +19,7 @@ from saved_models import (
     edit_json,
     edit_tensors,
     opened,
+    packed_bits,
     read_whole,
     source_of,
     trained,
@@ -87,7 +88,7 @@ def test_ollamas_gemma4(load, tmp_path, up):
     path = write_gguf(model, tmp_path / "blob", edit, lambda name: up if "up_exps" in name else Type.Q8_0, rewrite)
     source, text = source_of(path), "the inner thing, another"
     assert_same_tensors(source, model)
-    assert bool(source.stored_bytes("layers.0.experts.gate_up_proj")) == bool(up)
+    assert bool(packed_bits(source, "layers.0.experts.gate_up_proj")) == bool(up)
     assert gguf_vocabulary(path).tokenizer.encode(text).ids == tiny.tiny_tokenizer().encode(text)[1:]
     assert_matches(load(path), model)
 
@@ -138,7 +139,7 @@ def test_packed_experts(load, tmp_path, one_by_one):
     pack_experts(model, tmp_path, one_by_one)
     source = source_of(tmp_path)
     assert_same_tensors(source, model)
-    assert source.stored_bytes("layers.0.experts.gate_up_proj") == 6 * 64 * 64 * 4.5 / 8
+    assert packed_bits(source, "layers.0.experts.gate_up_proj") == 4
     assert_matches(load(tmp_path), model)
 
 
@@ -168,7 +169,7 @@ def test_gpt_oss(load, tmp_path, mxfp4):
         expected = torch.cat([saved[..., ::2], saved[..., 1::2]], dim=-1) if "gate_up" in name else saved
         found = read_whole(source, f"layers.1.mlp.experts.{name}")
         assert torch.equal(found, expected if name.endswith("bias") else expected.mT)
-    assert source.stored_bytes("layers.1.mlp.experts.down_proj") == (5 * 64 * 96 * 4.25 / 8 if mxfp4 else None)
+    assert packed_bits(source, "layers.1.mlp.experts.down_proj") == (4 if mxfp4 else None)
     assert_matches(load(tmp_path), model)
 
 

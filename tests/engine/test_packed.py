@@ -20,6 +20,7 @@ from saved_models import (
     edit_json,
     edit_tensors,
     opened,
+    packed_bits,
     source_of,
     trained,
 )
@@ -80,13 +81,11 @@ def test_compressed_tensors(load, tmp_path, scheme):
     model = compress(tiny.tiny_model("gemma3_text", **WIDE), tmp_path, SCHEMES[scheme])
     source, name = source_of(tmp_path), "layers.0.mlp.down_proj.weight"
     assert_same_tensors(source, model)
-    assert source.stored_bytes("layers.1.self_attn.k_proj.weight") is None
+    assert packed_bits(source, "layers.1.self_attn.k_proj.weight") is None
     if scheme == "int4 narrow groups":
-        assert source.stored_bytes(name) is None
+        assert packed_bits(source, name) is None
     else:
-        bits = SCHEMES[scheme]["num_bits"]
-        assert source.read(name, 0, 1).format.bits == bits
-        assert bits < source.stored_bytes(name) * 8 / (64 * 192) < bits + 1
+        assert packed_bits(source, name) == SCHEMES[scheme]["num_bits"]
     assert_matches(load(tmp_path), model)
 
 
@@ -158,7 +157,7 @@ def test_an_adapter_on_a_packed_base(load, tmp_path):
     model, flags = trained(base, tmp_path, use_dora=True), {"lora_base_model": str(tmp_path / "base")}
     assert_matches(load(tmp_path, **flags), model)
     source = source_of(tmp_path, **flags)
-    assert [bool(source.stored_bytes(f"layers.0.self_attn.{kind}_proj.weight")) for kind in "qk"] == [False, True]
+    assert [bool(packed_bits(source, f"layers.0.self_attn.{kind}_proj.weight")) for kind in "qk"] == [False, True]
 
 
 def group_with(form="pack-quantized", **weights):

@@ -58,9 +58,6 @@ class MetaSource:
         self.parameters_read += rows.numel()
         return rows
 
-    def stored_bytes(self, name):
-        return None
-
 
 def load_on_meta(spec, source):
     weights = Weights(source, spec, Backend(torch.device("meta"), torch.bfloat16), Shard(), None)

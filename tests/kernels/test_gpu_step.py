@@ -76,7 +76,8 @@ def trace(monkeypatch, device_guard):
     monkeypatch.setattr(backend.CudaBackend, "record", Backend.record)
     monkeypatch.setattr(backend.CudaBackend, "replay_sizes", (4,))
     monkeypatch.setattr("transom.startup.choose_backend", lambda _: backend.CudaBackend(GPU, torch.bfloat16))
-    monkeypatch.setattr("transom.runner.model.measure_memory", lambda *_: Memory(1 << 30))
+    for module in ("runner.model", "startup"):
+        monkeypatch.setattr(f"transom.{module}.measure_memory", lambda *_: Memory(1 << 30))
     monkeypatch.setattr("transom.runner.runner.download", download)
     monkeypatch.setattr(torch.cuda, "Event", mock.Mock())
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype))

@@ -14,6 +14,8 @@ from tiny_vision import KINDS, data_url, photo, reference_inputs, user
 from transom.errors import GenerationError, StartupError
 from transom.loading.sources import open_source
 from transom.media import tower as towers
+from transom.options import EngineOptions
+from transom.sizing.planning import plan_server
 
 CPU = torch.device("cpu")
 
@@ -123,3 +125,16 @@ def test_the_least_recently_used_result_is_dropped(vision_folder, monkeypatch):
     for index in (0, 1, 0, 2):
         tower.work_on(images[index], 60)
     assert [tower.work_on(image, 0) is not None for image in images] == [True, False, True]
+
+
+@pytest.mark.parametrize("kind", tiny_vision.KINDS)
+def test_plan_counts_the_tower(load, vision_folder, kind):
+    def planned_and_loaded(**flags):
+        options = EngineOptions(device="cpu", dtype="float32", **flags)
+        plan = plan_server(str(vision_folder(kind)), options, memory=None, weight_format=None)
+        return plan.footprint.weight_bytes, load(vision_folder(kind), **flags).engine.info.weight_bytes
+
+    planned, loaded = planned_and_loaded()
+    planned_text, loaded_text = planned_and_loaded(language_model_only=True)
+    assert planned_text == loaded_text
+    assert planned == pytest.approx(loaded, rel=0.01)

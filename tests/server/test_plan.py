@@ -1,14 +1,21 @@
 import json
+import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
+import torch
 import transformers
 
 from serving import COMMAND, refusal
 from tiny import random_prompt
 from transom import SamplingParams
+from transom.errors import StartupError
 from transom.loading.checkpoint import built_in_shapes
+from transom.options import EngineOptions
+from transom.runner.device import measure_memory
+from transom.sizing.devices import CPU
 from transom_server.cli.main import main
 
 MIB = 2**20
@@ -35,6 +42,8 @@ SHAPES = {
     "llama-4-scout": (107_769_861_120, 49_152, 1_152),
     "kimi-linear-48b": (49_122_675_072, 8_064, 40),
 }
+EXPERTS = 24 * 32 * 3 * 2880 * 2880  # in MXFP4, of which each 32 take 18 bytes in memory
+GPT_OSS_BYTES = 2 * (SHAPES["gpt-oss-20b"][0] - EXPERTS) + EXPERTS * 18 // 32
 
 
 @pytest.fixture
@@ -56,7 +65,8 @@ def test_every_shape(run, shape):
     longest = report["contexts"][-1]
     exact = longest["context"] * global_bytes + window_mib * MIB
     assert exact <= longest["hybrid_bytes"] <= exact * 1.053 + 2 * report["page_bytes"]
-    assert report["weight_bytes"] == pytest.approx(2 * parameters, rel=0.02)
+    weight_bytes = GPT_OSS_BYTES if shape == "gpt-oss-20b" else 2 * parameters
+    assert report["weight_bytes"] == pytest.approx(weight_bytes, rel=0.02)
     assert report["servable"] != shape.startswith(("llama-4", "kimi"))
     assert ("cannot serve" in run(shape)) != report["servable"]
 
@@ -97,10 +107,50 @@ def test_a_quantised_gemma_keeps_its_familys_layer_pattern(run, tmp_path):
     assert "awq" in report["obstacle"]
 
 
-def test_memory_takes_off_weights_and_working_memory(run):
-    report = run("gemma-3-27b", "--memory", "80GiB", "--json")
-    assert report["kv_cache_bytes"] + report["weight_bytes"] + report["working_bytes"] == 80 * 2**30
-    assert "does not fit" in run("gemma-3-27b", "--memory", "24GiB")
+def test_a_gpu_keeps_to_its_share(run, monkeypatch):
+    for name in ("synchronize", "empty_cache", "memory_reserved", "max_memory_reserved", "reset_peak_memory_stats"):
+        monkeypatch.setattr(torch.cuda, name, lambda: 0)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (79 << 30, 80 << 30))
+    card = SimpleNamespace(device=torch.device("cuda"))
+    for share, sequences in [(0.9, 18), (1.0, 24)]:
+        flags = ["--memory", "80GiB", "--gpu-memory-utilization", share, "--context", 8192]
+        report = run("gemma-3-27b", *flags, "--json")
+        taken = sum(report[key] for key in ("kv_cache_bytes", "weight_bytes", "working_bytes", "page_bytes"))
+        assert taken == measure_memory(card, EngineOptions(gpu_memory_utilization=share)).free
+        assert report["contexts"][0]["max_sequences"] == sequences
+
+
+def test_serve_takes_what_is_planned_and_advised_on_a_cpu(run, load, tiny_folder, monkeypatch):
+    folder = tiny_folder("gemma3_text")
+    flags = ["--memory", CPU.runtime_bytes + 64 * MIB, "--device", "cpu", "--dtype", "float32", "--max-num-seqs", 9]
+    report = run(folder, *flags, "--json")
+    advised = int(re.search(r"--kv-cache-memory-bytes (\d+)", run(folder, *flags))[1])
+
+    def capacity(cache_bytes):
+        free = iter([64 * MIB, 64 * MIB - report["weight_bytes"]])  # before the weights load, and after
+        monkeypatch.setattr("transom.host.available_memory", lambda: next(free))
+        return load(folder, kv_cache_memory_bytes=cache_bytes, max_num_seqs=9).engine.info.capacity
+
+    unasked = capacity(None)
+    assert unasked.pages == report["kv_cache_bytes"] // report["page_bytes"]
+    assert unasked.max_sequences == report["contexts"][0]["max_sequences"]
+    assert capacity(advised).pages > unasked.pages
+    with pytest.raises(StartupError, match="lower --kv-cache-memory-bytes"):
+        capacity(advised + 1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "fits"),
+    [
+        (["gemma-3-27b"], False),
+        (["gemma-3-27b", "--weight-format", "w4a16"], True),
+        (["gemma-3-27b", "--weight-format", "q4_k_m"], True),
+        (["gemma-3-27b", "--tensor-parallel-size", 4], True),
+        (["gpt-oss-20b"], True),
+    ],
+)
+def test_what_fits_in_24_gib(run, arguments, fits):
+    assert ("does not fit" not in run(*arguments, "--memory", "24GiB")) == fits
 
 
 @pytest.mark.parametrize("context", [20, 100, 333])
@@ -134,9 +184,16 @@ def test_refusals():
     assert "--load-format dummy" in refusal("serve", "gemma-3-270m", "--port", 0)
 
 
-def test_planning_imports_nothing_heavy():
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", *COMMAND[1:], "plan", "gemma-4-31b"], capture_output=True, text=True
-    )
-    assert "131,072" in done.stdout
-    assert not {"torch", "transformers", "numpy"} & {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+def imported_by(*arguments):
+    command = [sys.executable, "-X", "importtime", *COMMAND[1:], "plan", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    return {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+
+
+@pytest.mark.parametrize("argument", ["gemma-4-31b", "gpt-oss-20b", "--help"])
+def test_planning_imports_nothing_heavy(argument):
+    assert not {"torch", "transformers", "numpy"} & imported_by(argument)
+
+
+def test_planning_a_gguf_file_imports_no_torch(real_gemma):
+    assert not {"torch", "transformers"} & imported_by(real_gemma)

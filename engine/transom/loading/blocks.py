@@ -9,13 +9,25 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from transom.loading.codings import GGUF_CODINGS, Coding
 from transom_kernels.quantised import Format, Quantised
 
 Array = NDArray[Any]
 
-_IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-# Four-bit floats are multiples of a half, so levels are doubled and scales halved.
-MXFP4 = Format(4, 32, torch.bfloat16, levels=(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12))
+
+def format_of(coding: Coding) -> Format:
+    return Format(
+        bits=coding.bits,
+        block=coding.block,
+        scale_dtype=getattr(torch, coding.scale_type),
+        group=coding.group,
+        offsets=coding.offsets,
+        levels=coding.levels,
+        floating=coding.floating,
+    )
+
+
+MXFP4 = format_of(GGUF_CODINGS["MXFP4"])
 _MXFP4_SCALES = torch.tensor([2.0 ** (exponent - 128) for exponent in range(256)], dtype=torch.bfloat16)
 
 
@@ -109,33 +121,22 @@ def _nibbles(low: Array) -> tuple[Array, ...]:
     return (bit_fields(low, 4, 16),)
 
 
-_HALF = torch.float16
+# The bytes of each field of a block, and the function that splits them.
+_BLOCKS: dict[str, tuple[dict[str, int], Callable[..., tuple[Array, ...]]]] = {
+    "Q8_0": ({"scale": 2, "codes": 32}, lambda codes: (codes.view(np.int8),)),
+    "Q4_0": ({"scale": 2, "low": 16}, lambda low: (centred(bit_fields(low, 4, 16), 4),)),
+    "Q4_1": ({"scale": 2, "minimum": 2, "low": 16}, _nibbles),
+    "Q5_0": ({"scale": 2, "high": 4, "low": 16}, lambda high, low: (centred(_five_bits(high, low), 5),)),
+    "Q5_1": ({"scale": 2, "minimum": 2, "high": 4, "low": 16}, lambda high, low: (_five_bits(high, low),)),
+    "Q2_K": ({"steps": 16, "low": 64, "scale": 2, "offset": 2}, _q2_k),
+    "Q3_K": ({"high": 32, "low": 64, "low_steps": 8, "high_steps": 4, "scale": 2}, _q3_k),
+    "Q4_K": ({"scale": 2, "offset": 2, "steps": 12, "low": 128}, _q4_k),
+    "Q5_K": ({"scale": 2, "offset": 2, "steps": 12, "high": 32, "low": 128}, _q5_k),
+    "Q6_K": ({"low": 128, "high": 64, "steps": 16, "scale": 2}, _q6_k),
+    "IQ4_NL": ({"scale": 2, "low": 16}, _nibbles),
+    "IQ4_XS": ({"scale": 2, "high_steps": 2, "low_steps": 4, "low": 128}, _iq4_xs),
+    "MXFP4": ({"exponent": 1, "low": 16}, _nibbles),
+}
 BLOCK_TYPES = {
-    "Q8_0": BlockType(Format(8, 32, _HALF), {"scale": 2, "codes": 32}, lambda codes: (codes.view(np.int8),)),
-    "Q4_0": BlockType(Format(4, 32, _HALF), {"scale": 2, "low": 16}, lambda low: (centred(bit_fields(low, 4, 16), 4),)),
-    "Q4_1": BlockType(Format(4, 32, _HALF, offsets=True), {"scale": 2, "minimum": 2, "low": 16}, _nibbles),
-    "Q5_0": BlockType(
-        Format(5, 32, _HALF), {"scale": 2, "high": 4, "low": 16}, lambda high, low: (centred(_five_bits(high, low), 5),)
-    ),
-    "Q5_1": BlockType(
-        Format(5, 32, _HALF, offsets=True),
-        {"scale": 2, "minimum": 2, "high": 4, "low": 16},
-        lambda high, low: (_five_bits(high, low),),
-    ),
-    "Q2_K": BlockType(Format(2, 256, _HALF, 16, True), {"steps": 16, "low": 64, "scale": 2, "offset": 2}, _q2_k),
-    "Q3_K": BlockType(
-        Format(3, 256, _HALF, 16), {"high": 32, "low": 64, "low_steps": 8, "high_steps": 4, "scale": 2}, _q3_k
-    ),
-    "Q4_K": BlockType(Format(4, 256, _HALF, 32, True), {"scale": 2, "offset": 2, "steps": 12, "low": 128}, _q4_k),
-    "Q5_K": BlockType(
-        Format(5, 256, _HALF, 32, True), {"scale": 2, "offset": 2, "steps": 12, "high": 32, "low": 128}, _q5_k
-    ),
-    "Q6_K": BlockType(Format(6, 256, _HALF, 16), {"low": 128, "high": 64, "steps": 16, "scale": 2}, _q6_k),
-    "IQ4_NL": BlockType(Format(4, 32, _HALF, levels=_IQ4_LEVELS), {"scale": 2, "low": 16}, _nibbles),
-    "IQ4_XS": BlockType(
-        Format(4, 256, _HALF, 32, levels=_IQ4_LEVELS),
-        {"scale": 2, "high_steps": 2, "low_steps": 4, "low": 128},
-        _iq4_xs,
-    ),
-    "MXFP4": BlockType(MXFP4, {"exponent": 1, "low": 16}, _nibbles),
+    name: BlockType(format_of(GGUF_CODINGS[name]), layout, split) for name, (layout, split) in _BLOCKS.items()
 }

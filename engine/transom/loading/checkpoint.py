@@ -59,7 +59,17 @@ def locate(model: str, revision: str | None, lora_base: str | None = None) -> Lo
 
 
 def open_checkpoint(model: str, options: EngineOptions) -> Checkpoint:
-    path, repo, config, generation, adapter = locate(model, options.revision, options.lora_base_model)
+    return checkpoint_at(locate(model, options.revision, options.lora_base_model))
+
+
+def open_drafter(model: str) -> Checkpoint:
+    """The checkpoint of --spec-model, to which the target's revision and base do not apply."""
+    return checkpoint_at(locate(model, revision=None))
+
+
+def checkpoint_at(located: Located) -> Checkpoint:
+    """Describes a model that has been found, and refuses one that cannot be served."""
+    path, repo, config, generation, adapter = located
     spec = describe(config)
     try:
         read_quantisation(config)
@@ -69,15 +79,15 @@ def open_checkpoint(model: str, options: EngineOptions) -> Checkpoint:
         adapter.check()
     stop_ids = (_ids(source, "eos_token_id") for source in (config, config.get("text_config") or {}, generation))
     return Checkpoint(
-        adapter.prompt_files(path) if adapter else path,
-        path,
-        repo,
-        adapter,
-        config,
-        spec,
-        _sampling_defaults(generation),
-        frozenset().union(*stop_ids),
-        _ids(generation, "suppress_tokens"),
+        path=adapter.prompt_files(path) if adapter else path,
+        weights=path,
+        repo=repo,
+        adapter=adapter,
+        config=config,
+        spec=spec,
+        sampling_defaults=_sampling_defaults(generation),
+        stop_ids=frozenset().union(*stop_ids),
+        suppressed_ids=_ids(generation, "suppress_tokens"),
     )
 
 

@@ -48,7 +48,7 @@ def _mxfp4(name: str, blocks: Extent, exponents: Extent) -> Stored:
     def take(rows: Tensor) -> Quantised:
         return Quantised(MXFP4, _unsigned(packed.take(rows), 4), mxfp4_scales(exponents.take(rows)))
 
-    return Stored((*outer, 32 * count), take, MXFP4, blocks.nbytes + exponents.nbytes)
+    return Stored((*outer, 32 * count), take, MXFP4)
 
 
 def _scaled(name: str, parts: dict[str, Extent], quantisation: Quantisation) -> Stored:
@@ -84,7 +84,7 @@ def _scaled(name: str, parts: dict[str, Extent], quantisation: Quantisation) -> 
         offsets = row_scales * _zero_points(zeros, grid.shape, rows // tile_rows, bits)
         return Quantised(form, levels if packed else levels.view(torch.uint8) ^ 128, row_scales, offsets)
 
-    matrix = Stored((height, width), take, form, sum(part.nbytes for part in parts.values()))
+    matrix = Stored((height, width), take, form)
     return matrix.unpacked() if form.block % 32 else matrix
 
 

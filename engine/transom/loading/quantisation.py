@@ -19,14 +19,19 @@ class Quantisation:
     bits: tuple[int, ...] = ()
 
 
-def read_quantisation(values: Mapping[str, Any]) -> Quantisation:
-    """Raises for a method that cannot be read."""
+def quantisation_settings(values: Mapping[str, Any]) -> Config:
+    """A config's `quantization_config`, wherever it keeps it; empty if it has none."""
     outer = Config(values)
-    settings = Config(
+    return Config(
         outer.table("quantization_config")
         or outer.table("quantization")
         or Config(outer.table("text_config")).table("quantization_config")
     )
+
+
+def read_quantisation(values: Mapping[str, Any]) -> Quantisation:
+    """Raises for a method that cannot be read."""
+    settings = quantisation_settings(values)
     if not settings.values:
         return Quantisation()
     match settings.values.get("quant_method") or ("bitsandbytes" if "load_in_4bit" in settings.values else "MLX"):

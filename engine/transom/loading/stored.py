@@ -65,7 +65,6 @@ class Stored:
     shape: tuple[int, ...]
     take: Callable[[Tensor], Rows]  # from row numbers: a vector's rows are its elements, and a stack is one tall matrix
     format: Format | None = None  # where `take` gives `Quantised`
-    packed_bytes: int = 0
 
     @property
     def rows(self) -> int:
@@ -86,7 +85,7 @@ class Stored:
     def unbind(self) -> list["Stored"]:
         """The matrices of a stack."""
         count, height = self.shape[0], self.shape[1]
-        one = dataclasses.replace(self, shape=self.shape[1:], packed_bytes=self.packed_bytes // count)
+        one = dataclasses.replace(self, shape=self.shape[1:])
         return [one.reordered(torch.tensor(index * height).add) for index in range(count)]
 
 
@@ -107,7 +106,7 @@ def stacked(parts: Sequence[Stored], shape: tuple[int, ...]) -> Stored:
         runs = zip(owners.tolist(), (rows % height).split(counts.tolist()), strict=True)
         return _joined([parts[owner].take(run) for owner, run in runs])
 
-    return Stored(shape, take, parts[0].format, sum(part.packed_bytes for part in parts))
+    return Stored(shape, take, parts[0].format)
 
 
 def gate_and_up(gates: Sequence[Stored], ups: Sequence[Stored]) -> Stored:
@@ -138,9 +137,6 @@ class StoredSource:
 
     def read(self, name: str, start: int, stop: int) -> Rows:
         return self.text[name].take(torch.arange(start, stop))
-
-    def stored_bytes(self, name: str) -> int | None:
-        return self.text[name].packed_bytes or None
 
     def lookup(self, name: str) -> Callable[[Tensor], Tensor]:
         take = self.text[name].take

@@ -1,13 +1,17 @@
 """What each weight format provides."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
-from transom_kernels.quantised import Rows
+    from transom_kernels.quantised import Rows
 
-EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+EMBEDDING = "embed_tokens.weight"
+HEAD = "lm_head.weight"
 
 
 class TensorSource(Protocol):
@@ -22,9 +26,6 @@ class TensorSource(Protocol):
 
     def read(self, name: str, start: int, stop: int) -> Rows:
         """Elements of a vector, or rows of a matrix. A stack of matrices counts as one tall matrix."""
-
-    def stored_bytes(self, name: str) -> int | None:
-        """What a tensor that `read` gives as `Quantised` takes in the file; None for any other."""
 
     def lookup(self, name: str) -> Callable[[Tensor], Tensor]:
         """From row numbers to those rows in float32, read from the file at each call."""

@@ -11,29 +11,44 @@ from tqdm import tqdm
 
 from transom.distributed.shard import Shard
 from transom.errors import StartupError
+from transom.loading.blocks import format_of
+from transom.loading.codings import Coding, Codings, rounding, unquantised
 from transom.loading.random_source import RandomSource
 from transom.loading.tensors import EMBEDDING, HEAD, TensorSource
 from transom.models.registry import FAMILIES
 from transom.models.spec import ModelSpec
-from transom_kernels.quantised import FP8, INT8, Format, Quantised, Rows, dense, quantise
+from transom.sizing.devices import profile_of
+from transom_kernels.quantised import Format, Quantised, Rows, dense, quantise
 from transom_kernels.reference.backend import Backend
 from transom_kernels.weights import Matrix, SideBySide
 
 _SLICE_ELEMENTS = 1 << 21
-_QUANTISATIONS = {None: None, "int8": INT8, "fp8": FP8}
 
 
 class Weights:
-    """Gives a model its shard of each tensor that it asks for. With no source, they are random."""
+    """Gives a model its shard of each tensor that it asks for.
+
+    With no source they are random, and quantised as `dummy_codings` says. `WeightTally` answers the same calls.
+    """
 
     def __init__(
-        self, source: TensorSource | None, spec: ModelSpec, backend: Backend, shard: Shard, quantization: str | None
+        self,
+        source: TensorSource | None,
+        spec: ModelSpec,
+        backend: Backend,
+        shard: Shard,
+        quantization: str | None,
+        dummy_codings: Codings = unquantised,
     ) -> None:
-        self.backend, self.shard = backend, shard
+        self.backend = backend
+        self.shard = shard
         self.nbytes = 0
         self.key_gains: dict[str, Tensor] = {}  # of the last layer of each kind that owns a cache
-        self._source, self._random = source, RandomSource(_SLICE_ELEMENTS * (source is None), backend.device)
-        self._format = _QUANTISATIONS[quantization]
+        self._source = source
+        self._random = RandomSource(0 if source else _SLICE_ELEMENTS, backend.device)
+        self._dummy_codings = dummy_codings
+        self._format = _format(rounding(quantization))
+        self._table_format = _format(rounding(quantization, table=True))
         self._gain_offset = 1 if source is None else 0 if source.whole_gains else FAMILIES[spec.family].gain_offset
         self._unread = dict(source.shapes) if source else {}
         # A fine-tune may have resized the table and not its config.
@@ -78,7 +93,7 @@ class Weights:
 
     def lookup(self, name: str, rows: int, width: int) -> Callable[[Tensor], Tensor]:
         """A table that is only ever indexed. A CPU leaves it in its file."""
-        if self.backend.device.type != "cpu":
+        if not profile_of(self.backend.device.type).is_host:
             return self._table(name, rows, width).rows
         self._claim(name, (rows, width))
         self._progress.update(rows * width // self.shard.ranks)
@@ -113,6 +128,7 @@ class Weights:
 
     def finish(self) -> None:
         self._progress.close()
+        self._random.release()
         if self._unread:
             raise StartupError(
                 f"The checkpoint has {len(self._unread)} tensors that its config gives no place, such as "
@@ -124,8 +140,8 @@ class Weights:
         return matrix
 
     def _table(self, name: str, rows: int, width: int) -> Matrix:
-        own, form = self.shard.span(rows, 1), None if self._format is FP8 else self._format
-        slices = self._slices(name, (rows, width), [own], range(width), form)
+        own = self.shard.span(rows, 1)
+        slices = self._slices(name, (rows, width), [own], range(width), self._table_format)
         return self.shard.whole_table(self._counted(self.backend.matrix(len(own), width, slices)), rows)
 
     def _head_is_a_copy(self, width: int) -> bool:
@@ -153,9 +169,7 @@ class Weights:
     ) -> Iterator[Rows]:
         self._claim(name, shape)
         for start, stop in (span for run in rows for span in _spans(run, shape[-1])):
-            piece = (
-                self._source.read(name, start, stop) if self._source else self._random.values((stop - start, shape[-1]))
-            )
+            piece = self._source.read(name, start, stop) if self._source else self._dummy(name, stop - start, shape[-1])
             if len(columns) < shape[-1]:
                 ends = columns.start, columns.stop
                 piece = piece.columns(*ends) if isinstance(piece, Quantised) else piece[:, slice(*ends)]
@@ -164,6 +178,15 @@ class Weights:
             else:
                 yield quantise(piece.to(self.backend.device), form) if form else piece
             self._progress.update((stop - start) * len(columns))
+
+    def _dummy(self, name: str, rows: int, width: int) -> Rows:
+        if form := _format(self._dummy_codings(name, width)):
+            return self._random.quantised(form, rows, width)
+        return self._random.values((rows, width))
+
+
+def _format(coding: Coding | None) -> Format | None:
+    return format_of(coding) if coding else None
 
 
 def _spans(rows: range, width: int) -> list[tuple[int, int]]:

@@ -11,14 +11,6 @@ class Encoder(nn.Module):
 
     renamed: tuple[tuple[str, str], ...] = ()  # prefixes as publishers save them, and as they are here
 
-    def activations(self, tokens: int) -> int:
-        """A bound on how many numbers are alive at once."""
-        raise NotImplementedError
-
-
-def _block_activations(config: Any, patches: int) -> int:
-    return int(patches * (4 * config.intermediate_size + 12 * config.hidden_size + 12 * config.patch_size**2))
-
 
 class Gemma3Encoder(Encoder):
     def __init__(self, config: Any) -> None:
@@ -35,10 +27,6 @@ class Gemma3Encoder(Encoder):
         rows: Tensor = self.multi_modal_projector(hidden)[0]
         return rows
 
-    def activations(self, tokens: int) -> int:
-        config = self.vision_tower.config
-        return _block_activations(config, (config.image_size // config.patch_size) ** 2)
-
 
 class Gemma4Encoder(Encoder):
     def __init__(self, config: Any) -> None:
@@ -51,11 +39,6 @@ class Gemma4Encoder(Encoder):
     def forward(self, pixels: Tensor, positions: Tensor) -> Tensor:
         rows: Tensor = self.embed_vision(self.vision_tower(pixels[None], positions[None]).last_hidden_state)
         return rows
-
-    def activations(self, tokens: int) -> int:
-        config = self.vision_tower.config
-        patches = tokens * config.pooling_kernel_size**2
-        return _block_activations(config, patches) + int(4 * patches * tokens)  # pooling is a product with one-hots
 
 
 class Gemma4UnifiedEncoder(Encoder):
@@ -73,10 +56,6 @@ class Gemma4UnifiedEncoder(Encoder):
     def forward(self, pixels: Tensor, positions: Tensor) -> Tensor:
         rows: Tensor = self.embed_vision(pixels[None], positions[None], return_dict=True).pooler_output[0]
         return rows
-
-    def activations(self, tokens: int) -> int:
-        dense = self.embed_vision.patch_dense
-        return int(tokens * (4 * dense.in_features + 8 * dense.out_features))
 
 
 ENCODERS: dict[str, type[Encoder]] = {

@@ -16,23 +16,20 @@ from transom.media.pausing import Pausable
 from transom.media.vision import describe_vision
 from transom.options import EngineOptions
 from transom.request import Image
+from transom.sizing.tower import KEPT_BYTES
 
 if TYPE_CHECKING:
     from transom.media.encoders import Encoder
 
 logger = logging.getLogger(__name__)
 
-KEPT_BYTES = 64 * 2**20  # of results; a 27B model's image takes 5 MiB
-
 
 class Tower:
-    def __init__(self, encoder: "Encoder", most_tokens: int, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, encoder: "Encoder", device: torch.device, dtype: torch.dtype) -> None:
         self._encoder, self._device, self._dtype = encoder, device, dtype
         self._results: OrderedDict[bytes, Tensor] = OrderedDict()
         self._job: tuple[bytes, Pausable] | None = None
         self.nbytes = sum(tensor.nbytes for tensor in itertools.chain(encoder.parameters(), encoder.buffers()))
-        widened = max(tensor.numel() for tensor in encoder.parameters())
-        self.working_bytes = 4 * (encoder.activations(most_tokens) + widened) + KEPT_BYTES
 
     def work_on(self, image: Image, seconds: float) -> Tensor | None:
         """`[image.length, hidden size]`, or None if about `seconds` more were not enough. Callers share the rows.
@@ -86,9 +83,9 @@ def load_tower(
     dtype: torch.dtype,
 ) -> Tower | None:
     """`dtype` is that of the activations. With no source, the weights are random."""
-    if not (most_tokens := largest_image_tokens(checkpoint, options)):
+    if not largest_image_tokens(checkpoint, options):
         return None
     from transom.media.weights import load_encoder
 
     encoder = load_encoder(checkpoint.config, None if source is None else source.media_tensors(), device, dtype)
-    return Tower(encoder, most_tokens, device, dtype)
+    return Tower(encoder, device, dtype)

@@ -5,8 +5,11 @@ from typing import NamedTuple
 
 import torch
 
+from transom import host
 from transom.errors import StartupError
 from transom.options import EngineOptions
+from transom.sizing.capacity import usable_bytes
+from transom.sizing.devices import profile_of
 from transom_kernels.reference.backend import Backend
 
 _CACHE_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
@@ -18,12 +21,12 @@ class Memory(NamedTuple):
 
 
 def choose_backend(options: EngineOptions, rank: int = 0) -> Backend:
-    dtype, ranks = torch.float32 if options.dtype == "float32" else torch.bfloat16, options.tensor_parallel_size
+    dtype = torch.float32 if options.dtype == "float32" else torch.bfloat16
+    ranks = options.tensor_parallel_size
     if options.device == "cpu" or (options.device == "auto" and not torch.cuda.is_available()):
-        from transom.host import usable_cores
         from transom_kernels.cpu.backend import CpuBackend
 
-        return CpuBackend(dtype, max(1, usable_cores() // ranks))
+        return CpuBackend(dtype, max(1, host.usable_cores() // ranks))
     if not torch.cuda.is_available():
         raise StartupError(
             "torch sees no CUDA device; install a CUDA build of torch and a driver, or use --device cpu."
@@ -47,13 +50,13 @@ def cache_dtype(backend: Backend, options: EngineOptions) -> torch.dtype:
 
 
 def measure_memory(backend: Backend, options: EngineOptions) -> Memory:
-    if backend.device.type != "cuda":
-        from transom.host import available_memory
-
-        return Memory(available_memory() // options.tensor_parallel_size)
+    profile = profile_of(backend.device.type)
+    if profile.is_host:
+        return Memory(usable_bytes(options, profile, free=host.available_memory()))
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
-    held, (free, total) = torch.cuda.memory_reserved(), torch.cuda.mem_get_info()
+    held = torch.cuda.memory_reserved()
+    free, total = torch.cuda.mem_get_info()
     peak = torch.cuda.max_memory_reserved() - held
     torch.cuda.reset_peak_memory_stats()
-    return Memory(min(free, int(total * options.gpu_memory_utilization) - held), peak)
+    return Memory(usable_bytes(options, profile, free=free, total=total, held=held), peak)

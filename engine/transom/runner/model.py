@@ -1,17 +1,16 @@
 """One rank's weights and cache on its device. Each call on the leader's is made on the other ranks' too."""
 
 import bisect
-import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from transom.capacity import Capacity, check_fit, weight_bytes
 from transom.distributed.shard import Shard
 from transom.loading.checkpoint import Checkpoint
+from transom.loading.codings import unquantised
+from transom.loading.saved_codings import saved_codings
 from transom.loading.sources import open_source
-from transom.loading.tensors import TensorSource
 from transom.loading.weights import Weights
 from transom.models.registry import FAMILIES
 from transom.options import EngineOptions
@@ -19,6 +18,7 @@ from transom.runner.batch import Batch, BatchBuilder, Placed
 from transom.runner.device import Memory, cache_dtype, measure_memory
 from transom.runner.inputs import StepInputs, idle_inputs
 from transom.runner.replay import Replayer
+from transom.sizing.capacity import Capacity
 from transom_kernels.geometry import ceil_div
 from transom_kernels.paging import LayerPages
 from transom_kernels.reference.backend import Backend
@@ -26,9 +26,14 @@ from transom_kernels.reference.backend import Backend
 
 class Model:
     def __init__(self, checkpoint: Checkpoint, options: EngineOptions, backend: Backend, shard: Shard) -> None:
-        self.backend, self.spec, self._shard, self._options = backend, checkpoint.spec, shard, options
-        self.source = self._open(checkpoint)
-        self.weights = Weights(self.source, self.spec, backend, shard, options.quantization)
+        self.backend = backend
+        self.spec = checkpoint.spec
+        self._shard = shard
+        self._options = options
+        dummy = options.load_format == "dummy"
+        self.source = None if dummy else open_source(checkpoint)
+        dummy_codings = saved_codings(checkpoint) if dummy else unquantised
+        self.weights = Weights(self.source, self.spec, backend, shard, options.quantization, dummy_codings)
         self.decoder = FAMILIES[self.spec.family].build(self.spec, self.weights)
         self.weights.finish()
         self.batch: Batch | None = None  # the latest that was not replayed
@@ -93,17 +98,3 @@ class Model:
     def follow_logits(self, rows: int) -> None:
         dtype, device = self.backend.activation_dtype, self.backend.device
         self.decoder.output.linear(torch.empty(rows, self.spec.hidden_size, dtype=dtype, device=device))
-
-    def _open(self, checkpoint: Checkpoint) -> TensorSource | None:
-        """Refuses a model that cannot fit, before its weights download if their size is known by then."""
-        spec, options, device = self.spec, self._options, self.backend.device.type
-        dummy, needed = options.load_format == "dummy", weight_bytes(spec, options, device)
-        packed = "quantization_config" in checkpoint.config or (checkpoint.weights and checkpoint.weights.is_file())
-        source = open_source(checkpoint) if packed and not dummy else None
-        if source and (options.dtype != "float32" or options.quantization):
-            held = [name for name in source.shapes if device != "cpu" or "embed_tokens_per_layer" not in name]
-            each = 1 if options.quantization else options.weight_itemsize
-            needed = sum(source.stored_bytes(name) or each * math.prod(source.shapes[name]) for name in held)
-        if self._shard.rank == 0:  # the others are loading by now, and use up what a CPU has free
-            check_fit(needed, spec, options, device, measure_memory(self.backend, options).free)
-        return None if dummy else source or open_source(checkpoint)

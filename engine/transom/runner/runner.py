@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from transom.capacity import HEAD_ROWS
 from transom.errors import GenerationError
 from transom.request import Logprobs
 from transom.runner.inputs import step_inputs
@@ -17,6 +16,7 @@ from transom.runner.model import Model
 from transom.runner.sampling import DrawRow, SamplingBuilder, sampling_of
 from transom.scheduler import Plan
 from transom.sequence import Sequence
+from transom.sizing.devices import profile_of
 from transom_kernels.sampling import NOT_FINITE
 from transom_kernels.transfer import download, upload
 
@@ -76,7 +76,7 @@ class Runner:
     def __init__(self, model: Model) -> None:
         self._model, self._device = model, model.backend.device
         self.head = model.backend.head(model.decoder.output, model.spec.logit_softcap)
-        self.head_rows = HEAD_ROWS.get(self._device.type, HEAD_ROWS["cpu"])
+        self.head_rows = profile_of(self._device.type).head_rows
         self._sampling = SamplingBuilder()
 
     def forward(self, plan: Plan, awaited: Draws | None) -> tuple[list[Chunk], Tensor]:

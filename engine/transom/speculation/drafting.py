@@ -9,11 +9,10 @@ from transom.options import EngineOptions
 from transom.runner.model import Model
 from transom.runner.runner import Chunk, Draws
 from transom.sequence import Sequence
+from transom.sizing.devices import profile_of
 from transom.speculation.mtp import MtpDrafter
 from transom.speculation.ngram import NgramDrafter
 from transom.speculation.tuning import RowCosts
-
-_FREE_ROWS = {"cpu": 6, "cuda": 64}
 
 
 class Drafter(Protocol):
@@ -65,4 +64,4 @@ def open_drafting(model: Model, options: EngineOptions) -> Drafting:
         drafter = MtpDrafter(model, options.spec_model, options)
     elif options.spec_method == "ngram" or (options.spec_method == "auto" and not model.backend.asynchronous):
         drafter = NgramDrafter()  # not by default where it would stop steps from overlapping
-    return Drafting(drafter, options.spec_tokens, _FREE_ROWS.get(device, 1))
+    return Drafting(drafter, options.spec_tokens, profile_of(device).free_draft_rows)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from transom.distributed.shard import Shard
 from transom.errors import StartupError
-from transom.loading.checkpoint import open_checkpoint
+from transom.loading.checkpoint import open_drafter
 from transom.loading.sources import open_source
 from transom.loading.weights import Weights
 from transom.models.config import Config
@@ -32,7 +32,7 @@ class MtpDrafter:
     longest = 6
 
     def __init__(self, target: Model, name: str, options: EngineOptions) -> None:
-        checkpoint = open_checkpoint(name, replace(options, revision=None, lora_base_model=None))
+        checkpoint = open_drafter(name)
         config, spec, self._target = Config(checkpoint.config), checkpoint.spec, target
         self._layers = _matched_layers(spec, config, target.spec)
         source = None if options.load_format == "dummy" else open_source(checkpoint)

@@ -25,7 +25,7 @@ _COMMANDS = {
     "serve": _Command(
         "serve a model over the OpenAI and Anthropic APIs", "MODEL", _MODEL, (ServerOptions, EngineOptions)
     ),
-    "plan": _Command("show how many sequences of a model fit in memory", "MODEL", _MODEL, (PlanOptions,)),
+    "plan": _Command("show how many sequences of a model fit in memory", "MODEL", _MODEL, (PlanOptions, EngineOptions)),
     "bench": _Command("load-test an OpenAI-compatible server", "URL", "such as http://127.0.0.1:8000", (BenchOptions,)),
 }
 

@@ -2,80 +2,92 @@
 
 import dataclasses
 import json
+from collections.abc import Sequence
+from typing import Any
 
-from transom.cache.layout import CacheLayout
-from transom.capacity import weight_bytes, working_bytes
 from transom.errors import StartupError
-from transom.loading.checkpoint import locate
-from transom.models.outline import sizes_and_obstacle
 from transom.options import EngineOptions
-from transom.planning import ContextPlan, plan_context
 from transom.sizes import format_size
+from transom.sizing.planning import ContextPlan, ServerPlan, plan_server
 from transom_server.cli.output import Panel, plot, table
 from transom_server.options import PlanOptions
 
-_DEFAULT_CACHE_BYTES = 40 << 30
 _CONTEXTS = (1024, 4096, 8192, 32_768, 131_072, 262_144, 1_048_576)
+_PLOT_STEPS = 200
 
 
-def main(model: str, options: PlanOptions) -> None:
-    sizes, obstacle = sizes_and_obstacle(locate(model, options.revision, options.lora_base_model).config)
-    if too_long := [context for context in options.context if context > sizes.trained_length]:
-        raise StartupError(
-            f"--context {too_long[0]} is past the {sizes.trained_length} tokens that {model} was trained for."
-        )
-    served = EngineOptions(
-        dtype=options.dtype, kv_cache_dtype=options.kv_cache_dtype, quantization=options.quantization
-    )
-    layout = CacheLayout(sizes.layers, served.cache_itemsize)
-    weights, working = weight_bytes(sizes, served, options.device), working_bytes(sizes, served, options.device)
-    cache = _cache_bytes(options, weights + working)
-    contexts = options.context or (*(n for n in _CONTEXTS if n < sizes.trained_length), sizes.trained_length)
-    plans = [plan_context(sizes, layout, context, cache) for context in contexts]
-
-    if options.json:
-        report = {"model": model, "servable": not obstacle, "obstacle": obstacle, "page_bytes": layout.page_bytes}
-        report |= {"weight_bytes": weights, "working_bytes": working, "kv_cache_bytes": cache}
-        print(json.dumps(report | {"contexts": list(map(dataclasses.asdict, plans))}, indent=2))
-    else:
-        print(f"{model}: weights about {format_size(weights)}, working memory {format_size(working)}")
-        print(f"Transom cannot serve this yet. {obstacle}\n" if obstacle else "")
-        print("\n".join(layout.table()))
-        if sizes.state_bytes:
-            print(f"Linear layers add a state of {format_size(sizes.state_bytes)} to each sequence.")
-        print(f"\n{table(list(map(_row, plans)))}\n\n{_budget(options, cache)}")
-        if (most := EngineOptions.max_num_seqs) < max(plan.max_sequences for plan in plans):
-            print(f"To run more than {most} at once, raise --max-num-seqs.")
-    if options.plot:
-        curve = [plan_context(sizes, layout, max(1, max(contexts) * step // 200), cache) for step in range(201)]
-        curves = {
-            "all layers global": [plan.uniform_bytes / 2**30 for plan in curve],
-            "hybrid": [plan.hybrid_bytes / 2**30 for plan in curve],
-        }
-        plot(
-            options.plot,
-            model,
-            "context, tokens",
-            [plan.context for plan in curve],
-            [Panel("cache for one sequence, GiB", curves)],
-        )
-
-
-def _cache_bytes(options: PlanOptions, model_bytes: int) -> int:
-    if options.memory is None:
-        return _DEFAULT_CACHE_BYTES if options.kv_cache_memory_bytes is None else options.kv_cache_memory_bytes
-    if options.kv_cache_memory_bytes is not None:
+def main(model: str, options: PlanOptions, served: EngineOptions) -> None:
+    if options.memory is not None and served.kv_cache_memory_bytes is not None:
         raise StartupError("Give --memory or --kv-cache-memory-bytes, not both.")
-    return max(0, options.memory - model_bytes)
+    plan = plan_server(model, served, memory=options.memory, weight_format=options.weight_format)
+    contexts = [plan.at(context) for context in _contexts(model, plan, options.context, served)]
+    if options.json:
+        print(json.dumps(_report(model, plan, contexts), indent=2))
+    else:
+        print(f"{_heading(model, plan, served)}\n")
+        print("\n".join(plan.capacity.layout.table()))
+        if plan.sizes.state_bytes:
+            print(f"Linear layers add a state of {format_size(plan.sizes.state_bytes)} to each sequence.")
+        print(f"\n{table(list(map(_row, contexts)))}\n")
+        print("\n".join(_advice(plan, contexts, options, served)))
+    if options.plot:
+        _plot(options.plot, model, plan, max(each.context for each in contexts))
 
 
-def _budget(options: PlanOptions, cache: int) -> str:
+def _contexts(model: str, plan: ServerPlan, asked: Sequence[int], served: EngineOptions) -> Sequence[int]:
+    limit = plan.capacity.max_model_len
+    if too_long := [context for context in asked if context > limit]:
+        source = "of --max-model-len" if served.max_model_len else f"that {model} was trained for"
+        raise StartupError(f"--context {too_long[0]} is past the {limit} tokens {source}.")
+    return asked or [*(context for context in _CONTEXTS if context < limit), limit]
+
+
+def _report(model: str, plan: ServerPlan, contexts: list[ContextPlan]) -> dict[str, Any]:
+    return {
+        "model": model,
+        "servable": not plan.obstacle,
+        "obstacle": plan.obstacle,
+        "device": plan.profile.name,
+        "page_bytes": plan.capacity.layout.page_bytes,
+        "weight_bytes": plan.footprint.weight_bytes,
+        "working_bytes": plan.footprint.working_bytes,
+        "kv_cache_bytes": plan.cache_bytes,
+        "max_model_len": plan.longest_context,
+        "contexts": list(map(dataclasses.asdict, contexts)),
+    }
+
+
+def _heading(model: str, plan: ServerPlan, served: EngineOptions) -> str:
+    device = plan.profile.name
+    if served.tensor_parallel_size > 1:
+        device += f", each of {served.tensor_parallel_size} ranks"
+    weights = format_size(plan.footprint.weight_bytes)
+    heading = (
+        f"{model} on {device}: weights about {weights}, working memory {format_size(plan.footprint.working_bytes)}"
+    )
+    return f"{heading}\nTransom cannot serve this yet. {plan.obstacle}" if plan.obstacle else heading
+
+
+def _advice(plan: ServerPlan, contexts: list[ContextPlan], options: PlanOptions, served: EngineOptions) -> list[str]:
+    cache = format_size(plan.cache_bytes)
     if options.memory is None:
-        hint = " Set it with --kv-cache-memory-bytes or --memory." * (options.kv_cache_memory_bytes is None)
-        return f"The cache is {format_size(cache)}.{hint}"
-    if not cache:
-        return f"The model itself does not fit in {format_size(options.memory)}."
-    return f"The memory left for the cache is {format_size(cache)}: serve with --kv-cache-memory-bytes {cache}."
+        lines = [f"The cache is {cache}."]
+        if served.kv_cache_memory_bytes is None:
+            lines.append("Set it with --kv-cache-memory-bytes or --memory.")
+    elif plan.longest_context:
+        lines = [f"With the same flags, serve takes a cache of {cache}."]
+    else:
+        return [f"The model itself does not fit in {format_size(options.memory)}."]
+    largest = plan.largest_cache_bytes
+    if largest and largest > plan.cache_bytes:
+        lines.append(f"There is room for {format_size(largest)}: serve with --kv-cache-memory-bytes {largest}.")
+    if 0 < plan.longest_context < plan.capacity.max_model_len:
+        lines.append(f"It holds one sequence of {plan.longest_context:,} tokens at most, so that is the context limit.")
+    most = plan.capacity.max_sequences
+    if any(plan.cache_bytes // each.hybrid_bytes > most for each in contexts):
+        flag = "--max-num-seqs" if most == served.max_num_seqs else "--max-num-batched-tokens"
+        lines.append(f"To run more than {most} at once, raise {flag}.")
+    return lines
 
 
 def _row(plan: ContextPlan) -> dict[str, str]:
@@ -89,3 +101,13 @@ def _row(plan: ContextPlan) -> dict[str, str]:
         "attention cut,\nprefill": f"{plan.prefill_attention_cut:.1f}x",
         "attention cut,\ndecode": f"{plan.decode_attention_cut:.1f}x",
     }
+
+
+def _plot(path: str, model: str, plan: ServerPlan, longest: int) -> None:
+    points = [plan.at(max(1, longest * step // _PLOT_STEPS)) for step in range(_PLOT_STEPS + 1)]
+    curves = {
+        "all layers global": [point.uniform_bytes / 2**30 for point in points],
+        "hybrid": [point.hybrid_bytes / 2**30 for point in points],
+    }
+    contexts = [point.context for point in points]
+    plot(path, model, "context, tokens", contexts, [Panel("cache for one sequence, GiB", curves)])

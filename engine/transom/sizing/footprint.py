@@ -1,0 +1,126 @@
+"""The memory that a model takes beside its cache, worked out before any weight is read."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, cast
+
+from transom.distributed.shard import Shard
+from transom.loading.checkpoint import Checkpoint, open_drafter
+from transom.loading.codings import Codings, unquantised
+from transom.loading.saved_codings import adapter_changes, saved_codings
+from transom.loading.tensors import EMBEDDING, HEAD
+from transom.media.vision import describe_vision
+from transom.models.config import Config
+from transom.models.registry import FAMILIES
+from transom.models.spec import ModelSizes, ModelSpec
+from transom.options import EngineOptions
+from transom.sizing.devices import DeviceProfile
+from transom.sizing.tally import WeightTally
+from transom.sizing.tower import tower_sizes
+
+if TYPE_CHECKING:
+    from transom.loading.weights import Weights
+
+_LOGIT_COPIES = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Footprint:
+    """Bytes on the rank that holds the most."""
+
+    weight_bytes: int  # with any vision tower and drafter
+    step_bytes: int  # an upper estimate of a step's activations and logits
+    tower_working_bytes: int = 0
+    largest_image: int = 0  # in tokens
+
+    @property
+    def working_bytes(self) -> int:
+        return self.step_bytes + self.tower_working_bytes
+
+
+def step_tokens(options: EngineOptions, profile: DeviceProfile) -> int:
+    return options.max_num_batched_tokens or max(profile.step_tokens, 2 * options.max_num_seqs)
+
+
+def footprint_of(
+    checkpoint: Checkpoint, options: EngineOptions, profile: DeviceProfile, codings: Codings | None = None
+) -> Footprint:
+    """The footprint of a model that can be served. `codings` takes the place of the checkpoint's own."""
+    spec = replace(checkpoint.spec, tied_head=_stays_tied(checkpoint))
+    codings = codings or saved_codings(checkpoint)
+    ranks = options.tensor_parallel_size
+    tallies = [_built(spec, codings, options, profile, Shard(rank, ranks)) for rank in range(ranks)]
+    leader, *followers = [tally.nbytes + tally.head_copy_bytes for tally in tallies]
+    if options.spec_model:
+        leader += _drafter_bytes(open_drafter(options.spec_model), spec, options, profile)
+    largest_image = 0
+    tower_working_bytes = 0
+    if vision := describe_vision(checkpoint, options):
+        largest_image = vision.most_tokens
+        tower = tower_sizes(checkpoint.config, spec.hidden_size, largest_image)
+        activation_itemsize = profile.activation_itemsize or options.weight_itemsize
+        leader += tower.weight_bytes(_saved_itemsize(checkpoint, options), activation_itemsize)
+        tower_working_bytes = tower.working_bytes
+    return Footprint(
+        weight_bytes=max([leader, *followers]),
+        step_bytes=_step_bytes(spec, step_tokens(options, profile) + largest_image, profile),
+        tower_working_bytes=tower_working_bytes,
+        largest_image=largest_image,
+    )
+
+
+def outline_footprint(
+    sizes: ModelSizes, options: EngineOptions, profile: DeviceProfile, codings: Codings | None = None
+) -> Footprint:
+    """The footprint of a model that no family can build. All its layers count as one matrix."""
+    shard = Shard(0, options.tensor_parallel_size)
+    tally = WeightTally(
+        vocab_size=sizes.vocab_size, codings=codings or unquantised, options=options, profile=profile, shard=shard
+    )
+    tally.embedding_and_head(sizes.hidden_size, sizes.tied_head)
+    tables = sizes.table_parameters * (1 if sizes.tied_head else 2)
+    rows = (sizes.matrix_parameters - tables) // sizes.hidden_size
+    tally.matrix({"layers": rows}, sizes.hidden_size, output_unit=1)
+    return Footprint(
+        weight_bytes=tally.nbytes + tally.head_copy_bytes,
+        step_bytes=_step_bytes(sizes, step_tokens(options, profile), profile),
+    )
+
+
+def _built(
+    spec: ModelSpec, codings: Codings, options: EngineOptions, profile: DeviceProfile, shard: Shard
+) -> WeightTally:
+    tally = WeightTally(vocab_size=spec.vocab_size, codings=codings, options=options, profile=profile, shard=shard)
+    FAMILIES[spec.family].build(spec, cast("Weights", tally))
+    return tally
+
+
+def _stays_tied(checkpoint: Checkpoint) -> bool:
+    adapter = checkpoint.adapter
+    if adapter is None or adapter.config.get("ensure_weight_tying"):
+        return checkpoint.spec.tied_head
+    return checkpoint.spec.tied_head and not any(adapter_changes(adapter, name) for name in (EMBEDDING, HEAD))
+
+
+def _drafter_bytes(drafter: Checkpoint, target: ModelSpec, options: EngineOptions, profile: DeviceProfile) -> int:
+    spec = drafter.spec
+    tally = _built(spec, saved_codings(drafter), options, profile, Shard())
+    tally.matrix({"pre_projection.weight": spec.hidden_size}, 2 * target.hidden_size)
+    tally.matrix({"post_projection.weight": target.hidden_size}, spec.hidden_size)
+    config = Config(drafter.config)
+    if config.flag("use_ordered_embeddings", False):  # its head is copied in the order of its clusters
+        tally.matrix({"clusters": config.count("num_centroids", 2048) + spec.vocab_size}, spec.hidden_size, exact=True)
+        tally.tensor("token_ordering", spec.vocab_size)
+    return tally.nbytes
+
+
+def _saved_itemsize(checkpoint: Checkpoint, options: EngineOptions) -> int:
+    saved_type = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
+    return 4 if saved_type == "float32" and options.load_format != "dummy" else 2
+
+
+def _step_bytes(sizes: ModelSizes, rows: int, profile: DeviceProfile) -> int:
+    widest_layer = max(layer.query_heads * layer.kv.key_width for layer in sizes.layers)
+    experts = sizes.experts.chosen * (5 * sizes.experts.width + 3 * sizes.hidden_size)
+    per_layer = 5 * sizes.per_layer_width * len(sizes.layers)
+    row = 3 * max(sizes.mlp_sizes) + 5 * sizes.hidden_size + 5 * widest_layer + experts + per_layer
+    return 4 * (rows * row + _LOGIT_COPIES * profile.head_rows * sizes.vocab_size)
