@@ -66,7 +66,12 @@ def _gguf_codings(path: Path, family: str) -> Codings:
     for name, tensor in GgufFile(path).tensors.items():
         joined = name.replace("ffn_gate_exps", "ffn_gate_up_exps")
         codings[transformers_name(joined, family)] = GGUF_CODINGS.get(tensor.type.name)
-    return lambda name, width: codings.get(name)
+
+    def coding_of(name: str, width: int) -> Coding | None:
+        stack = re.sub(r"\.\d+\.weight$", ".weight", name)  # Gemma 3n's numbered projections are saved as one
+        return codings.get(stack)
+
+    return coding_of
 
 
 class _ConfiguredCodings:

@@ -27,8 +27,8 @@ def _entry(line: str, where: str) -> Body:
     match entry:
         case str(text):
             body: Body = {"prompt": text}
-        case {"prompt": str(text), **fields} | {"text": str(text), **fields}:
-            body = fields | {"prompt": text}
+        case {"prompt": str(text)} | {"text": str(text)}:
+            body = {key: value for key, value in entry.items() if key != "text"} | {"prompt": text}
             body.pop("messages", None)  # data sets often hold both forms, and a request takes one
         case {"messages": [{"content": str() | list()}, *_]}:
             body = dict(entry)
