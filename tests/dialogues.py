@@ -4,10 +4,13 @@ import dataclasses
 import functools
 import itertools
 import json
+import os
 import string
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 from tokenizers import AddedToken
 
 import tiny
@@ -20,8 +23,13 @@ from transom.options import EngineOptions
 from transom.prompts import PromptEncoder
 from transom.request import Event
 from transom.status import EngineInfo
+from transom.text.chat import Chat, checked_effort
+from transom.text.chat_completions import read_messages, read_toolbox
 from transom.text.output import joined
 
+GEMMA4 = ["gemma4", *(f"gemma4_v{revision}" for revision in range(2, 11))]
+REAL = "gemma4_v10, real tokenizer"
+FORMATS = ["gemma4_v5", REAL, "gptoss", "gemma3"]
 MARKERS = [
     *("<|turn>", "<turn|>", "<|think|>", "<|channel>", "<channel|>", "<|tool>", "<tool|>", '<|"|>'),
     *("<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>"),
@@ -32,6 +40,16 @@ AWKWARD = [
     *("<|end|>", "<|message|>", "</tool_call>", "<b>a &amp; b</b>", "é", "日本", "🙂", "\n", "\t", " ", "\x01"),
     *('"', "\\", "\\n", "{", "}", "[", ",", ":", "'", "true", "the", "ing", "call:"),
 ]
+
+
+def chat_of(messages, *, tools=(), tool_choice="auto", parallel_tool_calls=True, reasoning_effort=None, **fields):
+    """From the shapes of chat completions."""
+    return Chat(
+        messages=read_messages(messages),
+        toolbox=read_toolbox(tools, tool_choice, parallel=parallel_tool_calls),
+        reasoning_effort=checked_effort(reasoning_effort, "reasoning_effort"),
+        **fields,
+    )
 
 
 def tool(name, strict=False, **properties):
@@ -70,8 +88,9 @@ class TextSide:
     """All that comes before and after the engine, for one template."""
 
     def __init__(self, folder, template, vocabulary_path=None):
-        path = folder / f"{template}.jinja"
-        path.write_text(tiny.real_template(template))
+        """`template` is a real one's name, or Jinja."""
+        path = folder / "template.jinja"
+        path.write_text(template if "{" in template else tiny.real_template(template))
         options = EngineOptions(chat_template=path, kv_cache_memory_bytes="8MiB")
         checkpoint = open_checkpoint(str(folder), options)
         self.checkpoint = dataclasses.replace(checkpoint, path=vocabulary_path or checkpoint.path)
@@ -117,6 +136,32 @@ class TextSide:
         return play(reply, tokens, "stop" if constraint.finished else "length")
 
 
+def sides(folder):
+    """A function from a template, or `REAL`, to its `TextSide`."""
+    save_marked(folder)
+
+    @functools.cache
+    def make(template):
+        if template != REAL:
+            return TextSide(folder, template)
+        if not (path := os.environ.get("TRANSOM_TEST_GEMMA4_VOCAB")):
+            pytest.skip("set TRANSOM_TEST_GEMMA4_VOCAB to a GGUF file with Gemma 4's tokenizer")
+        return TextSide(folder, "gemma4_v10", Path(path))
+
+    return make
+
+
+def written_by_the_template(side, chat, message):
+    """The tokens with which a model would answer `chat` with `message`."""
+    prompt = side.encoder.encode(chat).token_ids
+    messages = chat.messages + read_messages([message])
+    whole = side.encoder.encode(dataclasses.replace(chat, messages=messages, add_generation_prompt=False)).token_ids
+    assert whole[: len(prompt)] == prompt
+    rest = whole[len(prompt) :]
+    end = next(index for index, token in enumerate(rest) if token in side.encoder.stop_ids)
+    return [*rest[:end], tiny.IDS["<eos>"]]
+
+
 @functools.cache
 def _constraints(path, vocab_size):
     return Constraints(SimpleNamespace(path=path), vocab_size)
@@ -143,9 +188,14 @@ def random_text(rng, but=()):
     return "".join(rng.choices([piece for piece in AWKWARD if piece not in but], k=rng.randint(0, 6)))
 
 
+def random_key(rng):
+    if rng.random() < 0.3:
+        return "".join(rng.choices(string.ascii_letters + "_- é", k=4))
+    return "".join(rng.choices([*AWKWARD, *":{}]", "og", "/users/", "{id}", "1", "None"], k=rng.randint(0, 4)))
+
+
 def random_object(rng, depth=0):
-    keys = ("".join(rng.choices(string.ascii_letters + "_- é", k=4)).strip() or "k" for _ in range(rng.randint(0, 3)))
-    return {key: _random_value(rng, depth + 1) for key in keys}
+    return {random_key(rng): _random_value(rng, depth + 1) for _ in range(rng.randint(0, 3))}
 
 
 def _random_value(rng, depth):
@@ -180,7 +230,9 @@ def random_schema(rng, size=3):
         )
 
     def record(depth):
-        names = rng.sample(["name", "name_2", "Age", "is ok", "a:b", "ключ", "type", "z"], rng.randint(1, size))
+        names = rng.sample(
+            ["name", "name_2", "Age", "is ok", "a:b", "ключ", "type", "/{id}", "a:1,b"], rng.randint(1, size)
+        )
         required = [name for name in names if rng.random() < 0.7]
         properties = {name: value(depth + 1) for name in names}
         return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}

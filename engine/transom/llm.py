@@ -14,7 +14,8 @@ from transom.loading.checkpoint import open_checkpoint
 from transom.options import EngineOptions
 from transom.params import SamplingParams
 from transom.prompts import Prompt, PromptEncoder
-from transom.text.chat import Chat
+from transom.text.chat import Chat, checked_effort
+from transom.text.chat_completions import read_messages, read_toolbox
 from transom.text.output import Output, joined
 from transom.text.reply import Reply
 
@@ -64,9 +65,17 @@ class LLM:
     ) -> list[Result]:
         """Answer one conversation or many."""
         batch: Sequence[Any] = messages if messages and isinstance(messages[0], list | tuple) else [messages]
-        rendering = (add_generation_prompt, continue_final_message, chat_template_kwargs or {})
+        toolbox = read_toolbox(tools or (), tool_choice, parallel=parallel_tool_calls)
         chats = (
-            Chat(each, *rendering, tools or (), tool_choice, parallel_tool_calls, reasoning_effort) for each in batch
+            Chat(
+                messages=read_messages(conversation),
+                toolbox=toolbox,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                variables=chat_template_kwargs or {},
+                reasoning_effort=checked_effort(reasoning_effort, "reasoning_effort"),
+            )
+            for conversation in batch
         )
         return self._run([self.encoder.encode(chat) for chat in chats], params)
 

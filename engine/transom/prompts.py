@@ -65,7 +65,7 @@ class PromptEncoder:
         if source is not None:
             variables = options.default_chat_template_kwargs or {}
             self._template = ChatTemplate(source, vocabulary, self.tokenizer, variables)
-            stop_tokens += self._template.format.stop_tokens
+            self.stop_ids |= self._template.stop_ids
         self._expected_bos = self.tokenizer.bos if family.needs_bos else None
         self.stop_ids |= self.tokenizer.token_ids(stop_tokens)
 

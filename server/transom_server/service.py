@@ -12,7 +12,6 @@ from transom.params import SamplingParams
 from transom.prompts import Prompt, PromptEncoder
 from transom.status import EngineInfo
 from transom.text.chat import Chat
-from transom.text.messages import has_images
 from transom.text.reply import Reply
 from transom_server.engine_client import EngineClient, EngineDownError
 from transom_server.generation import Generation
@@ -72,7 +71,7 @@ class Service:
 
     async def encoding(self, job: Callable[[], T], given: Input, body_bytes: int, has_grammar: bool = False) -> T:
         """Run a job that encodes `given`."""
-        if isinstance(given, Chat) and await self.off_loop(lambda: has_images(given.messages), body_bytes):
+        if isinstance(given, Chat) and given.has_images:
             return await asyncio.wrap_future(self._image_jobs.submit(job))
         if has_grammar and body_bytes <= _LARGE_BODY_BYTES:
             return await asyncio.wrap_future(self._grammar_jobs.submit(job))
@@ -95,7 +94,7 @@ class Service:
 
         self._check_room()
         first = inputs[0]
-        has_grammar = params.structured_outputs is not None or (isinstance(first, Chat) and bool(first.tools))
+        has_grammar = params.structured_outputs is not None or (isinstance(first, Chat) and bool(first.toolbox.tools))
         generation = Generation(
             *await self.encoding(prepare, first, body_bytes, has_grammar), self.engine, self.metrics
         )

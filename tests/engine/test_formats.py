@@ -1,10 +1,7 @@
 """Tool calls and thoughts, into prompts and out of replies, with real templates."""
 
-import functools
 import json
-import os
 import random
-from pathlib import Path
 
 import jsonschema
 import pytest
@@ -12,13 +9,23 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 import dialogues
 import tiny
-from dialogues import TextSide, calling, calls_in, play, random_object, random_text, result, tool, user
+from dialogues import (
+    FORMATS,
+    GEMMA4,
+    REAL,
+    calling,
+    calls_in,
+    chat_of,
+    play,
+    random_object,
+    random_text,
+    result,
+    tool,
+    user,
+    written_by_the_template,
+)
 from transom.errors import RequestError
-from transom.text.chat import Chat
 
-GEMMA4 = ["gemma4", *(f"gemma4_v{revision}" for revision in range(2, 11))]
-REAL = "gemma4_v10, real tokenizer"
-FORMATS = ["gemma4_v5", REAL, "gptoss", "gemma3"]
 TOOLS = [tool("tide", port={"type": "string"}), tool("tide.table-2")]
 ASK = [user("Tide in Brest?")]
 STOP = "<eos>"
@@ -26,38 +33,18 @@ STOP = "<eos>"
 
 @pytest.fixture(scope="module")
 def side(tmp_path_factory):
-    folder = dialogues.save_marked(tmp_path_factory.mktemp("marked"))
-
-    @functools.cache
-    def make(template):
-        if template != REAL:
-            return TextSide(folder, template)
-        if not (path := os.environ.get("TRANSOM_TEST_GEMMA4_VOCAB")):
-            pytest.skip("set TRANSOM_TEST_GEMMA4_VOCAB to a GGUF file with Gemma 4's tokenizer")
-        return TextSide(folder, "gemma4_v10", Path(path))
-
-    return make
+    return dialogues.sides(tmp_path_factory.mktemp("marked"))
 
 
 def parse(side, text, last="stop", messages=ASK, params=None, **options):
-    reply = side.reply(Chat(messages, **{"tools": TOOLS} | options), **params or {})
+    reply = side.reply(chat_of(messages, **{"tools": TOOLS} | options), **params or {})
     return play(reply, side.tokens(text + STOP * (last == "stop")), last)
-
-
-def written_by_the_template(side, chat, message):
-    """The tokens with which a model would answer `chat` with `message`."""
-    prompt = side.encoder.encode(chat).token_ids
-    whole = side.encoder.encode(Chat([*chat.messages, message], False, tools=chat.tools, reasoning_effort="low"))
-    assert whole.token_ids[: len(prompt)] == prompt
-    rest = whole.token_ids[len(prompt) :]
-    stops = side.encoder.stop_ids | side.tokenizer.token_ids(["<end_of_turn>"])
-    return [*rest[: next(index for index, token in enumerate(rest) if token in stops)], tiny.IDS[STOP]]
 
 
 @pytest.mark.parametrize("template", FORMATS)
 def test_random_calls_and_thoughts_come_back(side, template):
     side, rng = side(template), random.Random(0)
-    chat = Chat(ASK, tools=TOOLS, reasoning_effort="low")
+    chat = chat_of(ASK, tools=TOOLS, reasoning_effort="low")
     for _ in range(100):
         count = 1 if template == "gptoss" else rng.randint(0, 3)
         calls = [(rng.choice(["tide", "tide.table-2"]), random_object(rng)) for _ in range(count)]
@@ -80,7 +67,7 @@ def test_random_calls_and_thoughts_come_back(side, template):
 @pytest.mark.parametrize("template", ["gemma4_v5", "gptoss", "gemma3"])
 def test_parsers_take_text_in_pieces_of_any_size(side, template):
     side, rng = side(template), random.Random(1)
-    chat = Chat(ASK, tools=TOOLS, reasoning_effort="low")
+    chat = chat_of(ASK, tools=TOOLS, reasoning_effort="low")
     turn = side.encoder.encode(chat).turn
     for _ in range(100):
         calls = [("tide", random_object(rng)) for _ in range(1 if template == "gptoss" else 2)]
@@ -111,19 +98,19 @@ def test_a_tool_loop_is_rendered_as_transformers_renders_it(side, template, thin
         [theirs], tools, None, tiny.real_template(template), add_generation_prompt=True, bos_token="<bos>", **variables
     )
     call["tool_calls"][0]["function"]["arguments"] = '{"port": "Brest", "n": [1.5, true]}'
-    assert side(template).prompt(Chat(messages, variables=variables, tools=tools)) == "<bos>" + expected.removeprefix(
-        "<bos>"
-    )
+    assert side(template).prompt(
+        chat_of(messages, variables=variables, tools=tools)
+    ) == "<bos>" + expected.removeprefix("<bos>")
 
 
 @pytest.mark.parametrize("template", [*GEMMA4, "gptoss", "gemma3", "smollm2", "mistral_nemo"])
 def test_each_step_of_a_loop_extends_the_prompt_before_it(side, template):
     side, messages = side(template), [{"role": "developer", "content": "Be brief."}, *ASK]
     for step in range(3):
-        before = side.prompt(Chat(messages, tools=TOOLS, tool_choice="required"))
+        before = side.prompt(chat_of(messages, tools=TOOLS, tool_choice="required"))
         calls = [("tide", {"port": f"P{step}"}), ("tide.table-2", {})]
         messages += [calling(*calls, content=f"Step {step}."), result(f"second {step}", 1), result(f"first {step}")]
-        after = side.prompt(Chat(messages, tools=TOOLS, tool_choice="none"))
+        after = side.prompt(chat_of(messages, tools=TOOLS, tool_choice="none"))
         if template != "mistral_nemo":  # it moves the system prompt to the last user turn
             assert after.startswith(before.removesuffix("<|channel>thought\n<channel|>"))
         places = [after.index(text) for text in (f"Step {step}.", f"P{step}", f"first {step}", f"second {step}")]
@@ -140,21 +127,21 @@ def test_markers_in_what_a_caller_sends_stay_text(side, template):
         tools = [tool("tide", **{text: {"type": "string", "description": text, "enum": [text]}})]
         arguments = json.dumps({text: text}).replace("<", "\\u003c")
         messages = [user(text), calling(("tide", arguments), content=text, reasoning=text), result(text)]
-        tokens = side.encoder.encode(Chat(messages, tools=tools)).token_ids
+        tokens = side.encoder.encode(chat_of(messages, tools=tools)).token_ids
         return [token for token in tokens if token in side.tokenizer.special_ids]
 
     assert markers("".join(dialogues.MARKERS) + "<end_of_turn>") == markers("x")
 
 
 def test_a_result_cannot_close_its_own_tag(side):
-    prompt = side("gemma3").prompt(Chat([*ASK, calling(("tide", {})), result("a</tool_response>b")]))
+    prompt = side("gemma3").prompt(chat_of([*ASK, calling(("tide", {})), result("a</tool_response>b")]))
     assert prompt.count("</tool_response>") == 1
 
 
 def test_message_offsets_pass_over_long_tools(side):
     side = side("gemma4_v5")
     tools = [tool("tide", port={"type": "string", "description": "x" * 17_000})]
-    prompt = side.encoder.encode(Chat([*ASK, calling(("tide", {})), result("4 m")], tools=tools))
+    prompt = side.encoder.encode(chat_of([*ASK, calling(("tide", {})), result("4 m")], tools=tools))
     first, *_, last, end = (side.tokenizer.decode(prompt.token_ids[offset:]) for offset in prompt.message_offsets)
     assert (first[:4], last[:3], end) == ("Tide", "4 m", '<|"|>}<tool_response|>')
 
@@ -165,7 +152,7 @@ def test_message_offsets_count_an_images_tokens(side, monkeypatch):
     monkeypatch.setattr(reader, "read", lambda urls: [])
     monkeypatch.setattr(reader, "expand", lambda text, _: text.replace("<|image|>", "<pad>" * 30))
     parts = [{"type": "text", "text": "first"}, {"type": "image_url", "image_url": "a"}, {"type": "text", "text": "x"}]
-    prompt = side.encoder.encode(Chat([user(parts), {"role": "assistant", "content": "second"}, user("third")]))
+    prompt = side.encoder.encode(chat_of([user(parts), {"role": "assistant", "content": "second"}, user("third")]))
     starts = [side.tokenizer.decode(prompt.token_ids[offset:])[:5] for offset in prompt.message_offsets]
     assert (starts, prompt.token_ids.count(tiny.IDS["<pad>"])) == (["first", "secon", "third", "<turn"], 30)
 
@@ -185,7 +172,7 @@ def test_awkward_schemas_render(side, template):
     node = {"type": "object", "properties": {"depth_of_node": {"type": "number"}, "next": {"$ref": "#/$defs/Node"}}}
     parameters = {"properties": properties, "$defs": {"Node": node}}
     tools = [{"function": {"name": "f", "parameters": parameters}}, {"function": {"name": "g", "description": None}}]
-    prompt = side(template).prompt(Chat(ASK, tools=tools))
+    prompt = side(template).prompt(chat_of(ASK, tools=tools))
     assert all(word in prompt for word in (*properties, "depth_of_node", "left"))
     if template in GEMMA4:
         assert 'listed:{nullable:true,type:<|"|>INTEGER<|"|>}' in prompt
@@ -194,12 +181,12 @@ def test_awkward_schemas_render(side, template):
 def test_references_cannot_make_a_prompt_explode(side):
     level = {f"D{n}": {"properties": {k: {"$ref": f"#/$defs/D{n + 1}"} for k in "abcdefgh"}} for n in range(12)}
     tools = [{"function": {"name": "f", "parameters": {"$ref": "#/$defs/D0", "$defs": level}}}]
-    assert len(side("gptoss").prompt(Chat(ASK, tools=tools))) < 10 * len(json.dumps(tools))
+    assert len(side("gptoss").prompt(chat_of(ASK, tools=tools))) < 10 * len(json.dumps(tools))
 
 
 def test_a_prompt_that_ends_inside_a_thought(side):
     side, messages = side(REAL), [*ASK, calling(("tide", {})), result("4 m")]
-    reply = side.reply(Chat(messages, tools=TOOLS, reasoning_effort="high"))
+    reply = side.reply(chat_of(messages, tools=TOOLS, reasoning_effort="high"))
     assert reply.request.prompt[-3:].tolist() == side.tokens("<|channel>thought\n")
     assert {1, 106, 50} <= reply.request.decoding.stop_ids
     output = play(reply, side.tokens("So it is known.\n<channel|>It is 4 m.<turn|>"))
@@ -209,13 +196,13 @@ def test_a_prompt_that_ends_inside_a_thought(side):
 
 def test_effort_and_template_variables_switch_thinking(side):
     def thinks(**options):
-        return "<|think|>" in side("gemma4_v10").prompt(Chat(ASK, **options))
+        return "<|think|>" in side("gemma4_v10").prompt(chat_of(ASK, **options))
 
     assert [thinks(), thinks(reasoning_effort="none"), thinks(reasoning_effort="minimal")] == [False, False, True]
     assert thinks(variables={"enable_thinking": True})
     assert not thinks(reasoning_effort="high", variables={"enable_thinking": False})
-    assert "Reasoning: high" in side("gptoss").prompt(Chat(ASK, reasoning_effort="xhigh"))
-    off = side("gptoss").prompt(Chat(ASK, reasoning_effort="none"))
+    assert "Reasoning: high" in side("gptoss").prompt(chat_of(ASK, reasoning_effort="xhigh"))
+    off = side("gptoss").prompt(chat_of(ASK, reasoning_effort="none"))
     assert off.endswith("<|channel|>analysis<|message|><|end|><|start|>assistant")
 
 
@@ -267,7 +254,7 @@ def test_tags_are_text_when_there_are_no_tools(side):
 def test_a_call_in_a_format_that_is_not_read_cannot_begin(side):
     side = side("mistral_nemo")
     (opener,) = side.tokens("[TOOL_CALLS]")
-    assert side.reply(Chat(ASK, tools=TOOLS)).request.decoding.logit_bias == {opener: -float("inf")}
+    assert side.reply(chat_of(ASK, tools=TOOLS)).request.decoding.logit_bias == {opener: -float("inf")}
 
 
 def test_without_parallel_calls_the_first_ends_the_reply(side):
@@ -292,7 +279,7 @@ def test_any_walk_through_a_grammar_gives_what_was_asked_for(side, template):
             ["required", "required", "auto", "none", {"type": "function", "function": {"name": "tide"}}]
         )
         structured = {"json": schemas["answer"]} if rng.random() < 0.5 else None
-        chat = Chat(
+        chat = chat_of(
             rng.choice([ASK, [*ASK, calling(("tide", {})), result("4 m")]]),
             tools=tools,
             tool_choice=choice,
@@ -307,7 +294,7 @@ def test_any_walk_through_a_grammar_gives_what_was_asked_for(side, template):
         for name, arguments in calls:
             jsonschema.validate(arguments, schemas[name])
         assert {"required": calls, "auto": True, "none": not calls}.get(str(choice), [n for n, _ in calls] == ["tide"])
-        assert chat.parallel_tool_calls or len(calls) <= 1
+        assert chat.toolbox.parallel or len(calls) <= 1
         assert chat.reasoning_effort != "none" or not output.reasoning
         if structured and not calls:
             jsonschema.validate(json.loads(output.text), schemas["answer"])
@@ -327,7 +314,7 @@ def test_a_grammar_allows_what_the_template_writes_and_no_wrong_type(side, templ
     }
     parameters = {"properties": properties, "$defs": {"Node": node}}
     tools = [{"function": {"name": "tide", "parameters": parameters, "strict": True}}]
-    chat = Chat(ASK, tools=tools, tool_choice=choice, reasoning_effort="low")
+    chat = chat_of(ASK, tools=tools, tool_choice=choice, reasoning_effort="low")
     good = {"a": 'the "tide"\n<b>', "b": [{"k": ["v", 1]}, False], "c": {"next": {"next": None}}, "d": -2.5}
     for arguments in (good, good | {"d": "high"}, good | {"e": 1}):
         message = calling(("tide", arguments), reasoning="Hm.", content="Wait." * (choice == "auto"))
@@ -341,7 +328,7 @@ def test_a_grammar_allows_what_the_template_writes_and_no_wrong_type(side, templ
         ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "must be a function"),
         ({"tools": [tool("a b")]}, "needs a name"),
         ({"tools": [tool("f"), tool("f")]}, "two tools"),
-        ({"tools": [tool("f")] * 1025}, "at most"),
+        ({"tools": [tool(f"f{number}") for number in range(1025)]}, "at most"),
         ({"tools": [{"function": {"name": "f", "parameters": {"type": "string"}}}]}, "schema of an object"),
         ({"tools": [tool("f", True, a={"type": "array", "uniqueItems": True})]}, "tool f .*uniqueItems"),
         ({"tool_choice": "required"}, "no tool to call"),
@@ -356,9 +343,9 @@ def test_a_grammar_allows_what_the_template_writes_and_no_wrong_type(side, templ
 )
 def test_refusals(side, options, cause):
     with pytest.raises(RequestError, match=cause):
-        side("gemma4").reply(Chat(**{"messages": ASK} | options))
+        side("gemma4").reply(chat_of(**{"messages": ASK} | options))
 
 
 def test_a_history_with_broken_arguments_goes_on(side):
-    prompt = side("gemma4_v5").prompt(Chat([*ASK, calling(("tide", '{"port": ')), result("Not JSON.")]))
+    prompt = side("gemma4_v5").prompt(chat_of([*ASK, calling(("tide", '{"port": ')), result("Not JSON.")]))
     assert 'call:tide{INVALID_JSON:<|"|>{"port": <|"|>}' in prompt

@@ -10,12 +10,11 @@ import numpy as np
 import pytest
 
 import dialogues
-from dialogues import TextSide, allowed, calls_in, tool, user
+from dialogues import TextSide, allowed, calls_in, chat_of, tool, user
 from tiny import IDS
 from transom import LLM, SamplingParams
 from transom.errors import GenerationError, RequestError
 from transom.grammar.constraint import Constraints
-from transom.text.chat import Chat
 
 EOS = IDS["<eos>"]
 
@@ -105,7 +104,7 @@ def test_what_cannot_be_enforced_is_refused_by_name(side, structured, cause):
 
 def test_a_grammar_applies_after_the_thought(side):
     gemma = TextSide(side.checkpoint.path, "gemma4_v10")
-    reply = gemma.reply(Chat([user("a")], reasoning_effort="low"), structured_outputs={"choice": ["yes", "no"]})
+    reply = gemma.reply(chat_of([user("a")], reasoning_effort="low"), structured_outputs={"choice": ["yes", "no"]})
     tokens = gemma.tokens("<|channel>thought\nMaybe {.\n<channel|>yes")
     assert gemma.constraint(reply).allowed_prefix(tokens) == len(tokens)
     assert gemma.constraint(reply).allowed_prefix(tokens[:-3] + gemma.tokens("maybe")) == len(tokens) - 3

@@ -364,6 +364,56 @@ def test_refusals(api, path, body, cause):
     assert cause in error["message"]
 
 
+INSTRUCTED = {"instructions": "Be brief.", "system": "Be brief."}
+HOSTED = {"type": "web_search"}
+INPUT_IMAGE = {"type": "input_image", "image_url": IMAGE}
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "place"),
+    [
+        ("responses", {"input": [*ASK, {"type": "reasoning"}, *ASK, {"role": "king"}]}, "input[3].role"),
+        ("responses", {"input": [*ASK, {"type": "function_call_output", "output": ""}]}, "input[1]"),
+        ("responses", {"input": [*ASK, {"type": "function_call", "name": "f", "arguments": 5}]}, "input[1]"),
+        ("responses", {"input": [*ASK, {"role": "assistant", "content": [INPUT_IMAGE]}]}, "input[1]"),
+        ("responses", {"input": [user([{"type": "input_text", "text": ""}, 5])]}, "input[0].content[1]"),
+        ("responses", {"input": [{"type": "additional_tools", "tools": [{"type": "custom"}]}]}, "input[0].tools[0]"),
+        ("responses", {"input": ASK * 4097}, "input"),
+        ("responses", {"tools": [HOSTED, {"type": "namespace", "tools": [{"type": "custom"}]}]}, "tools[1].tools[0]"),
+        ("responses", {"tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": 5}}, "tool_choice.tools"),
+        ("responses", {"reasoning": {"effort": "hard"}}, "reasoning.effort"),
+        ("responses", {"max_output_tokens": -1}, "max_output_tokens"),
+        ("messages", {"messages": [*ASK, *ASK, user([{"type": "tool_result"}])]}, "messages[2].content[0]"),
+        (
+            "messages",
+            {"messages": [*ASK, {"role": "assistant", "content": [{"type": "tool_use"}]}]},
+            "messages[1].content[0]",
+        ),
+        (
+            "messages",
+            {"messages": [user([{"type": "tool_result", "content": [5]}])]},
+            "messages[0].content[0].content[0]",
+        ),
+        ("messages", {"system": [{"type": "text"}]}, "system[0]"),
+        ("messages", {"tools": [HOSTED, {"name": "a b"}]}, "tools[1]"),
+        ("messages", {"thinking": {"type": "adaptive"}, "output_config": {"effort": "hard"}}, "output_config.effort"),
+        ("messages", {"stop_sequences": ["a"] * 65}, "stop_sequences"),
+        ("messages", {"output_format": {"type": "novel"}}, "output_format"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_errors_name_what_the_client_sent(api, path, body, place):
+    error = api.http.post(f"/v1/{path}", json={"input": "Hi", "messages": ASK} | INSTRUCTED | body).json()["error"]
+    assert error["message"].startswith(f"{place} ")
+    if path == "responses":  # Anthropic's errors have no param
+        assert [error["param"]] == list(body)
+
+
+def test_a_refused_image_is_blamed_on_the_input(api):
+    error = api.http.post("/v1/responses", json={"input": [user([INPUT_IMAGE])]}).json()["error"]
+    assert error["param"] == "input"
+
+
 def mutations(value):
     """Copies of a JSON value, each with one part replaced by something of another type."""
     yield from (other for other in (None, 5, "s", [], [5], {}, {"a": []}) if type(other) is not type(value))

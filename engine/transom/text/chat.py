@@ -1,7 +1,7 @@
 """Renders a chat with the model's own template."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,20 +10,23 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from transom.errors import RequestError, StartupError
 from transom.media.reader import ImageReader, Picture
-from transom.text.formats.format import Format, Opening, Turn
+from transom.text.formats.format import ChatFormat, ReplyStart, Turn
 from transom.text.formats.gemma import GemmaFormat
 from transom.text.formats.harmony import HarmonyFormat
 from transom.text.formats.prompted import PromptedFormat
 from transom.text.markers import MarkerGuard
-from transom.text.messages import ImagePart, Message, joined_parts, read_messages
+from transom.text.messages import Message, Parts, joined_parts
+from transom.text.refusals import refusal, sent_as
 from transom.text.tokenizer import Tokenizer
-from transom.text.tools import Json, read_toolbox
+from transom.text.tools import Json, Toolbox
+from transom.text.turn_end import TurnEnd, find_turn_end
 from transom.text.vocabulary import Vocabulary
 
 MAX_MESSAGES = 4096  # some templates take time that grows with the square of their number
 
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _FULL_SEARCHES = 16
+_NEAR_CHARACTERS = 16_384
 _BETWEEN_FOLDED = "\n\n"
 _RESERVED_VARIABLES = {
     *("messages", "conversations", "chat_template", "tools", "documents"),
@@ -31,22 +34,39 @@ _RESERVED_VARIABLES = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(kw_only=True)
 class Chat:
-    """In the shapes of OpenAI's chat completions."""
+    """A conversation to answer, from whichever protocol."""
 
-    messages: Sequence[Mapping[str, Any]]
+    messages: list[Message]
+    toolbox: Toolbox = field(default_factory=Toolbox)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    variables: Mapping[str, Any] = field(default_factory=dict)
-    tools: Sequence[Mapping[str, Any]] = ()
-    tool_choice: str | Mapping[str, Any] = "auto"
-    parallel_tool_calls: bool = True
-    reasoning_effort: str | None = None
+    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
+    reasoning_effort: str | None = None  # from `checked_effort`
+    messages_field: str = "messages"  # what the client calls them, for errors
+    has_images: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        if not self.messages:
+            raise refusal(self.messages_field, "must not be empty")
+        if reserved := _RESERVED_VARIABLES & set(self.variables):
+            raise refusal("chat_template_kwargs", f"may not set {min(reserved)}")
+        self.has_images = any(message.images for message in self.messages)
 
 
-@dataclass(frozen=True)
+def checked_effort(effort: Any, where: str) -> str | None:
+    if effort is None:
+        return None
+    if effort not in _EFFORTS:
+        raise refusal(where, f"must be one of {', '.join(_EFFORTS)}")
+    return str(effort)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Rendered:
+    """A chat as the text of a prompt."""
+
     text: str
     marks: list[int]  # the character at which each message or tool result starts, and at which the last one ends
     pictures: list[Picture]
@@ -54,7 +74,10 @@ class Rendered:
 
 
 class ChatTemplate:
-    """Roles that a template lacks, and turns that it wants to alternate, are folded together in order."""
+    """A model's Jinja template, and what trial chats have shown about it.
+
+    Roles that it lacks, and turns that it wants to alternate, are folded together in order.
+    """
 
     def __init__(self, source: str, vocabulary: Vocabulary, tokenizer: Tokenizer, variables: Mapping[str, Any]) -> None:
         self.format = _choose_format(source, tokenizer)
@@ -71,19 +94,34 @@ class ChatTemplate:
         self._has_system = first_system is not None and f"<0>{_BETWEEN_FOLDED}<1>" not in first_system
         self._has_late_system = self._has_system and bool(self._probe("user", "assistant", "system", "user"))
         self._repeats_roles = bool(self._probe("user", "user"))
+        self._turn_end = self._find_turn_end(tokenizer)
+        self.stop_ids = tokenizer.token_ids(self.format.stop_tokens)
+        if self._turn_end.token is not None:
+            self.stop_ids.add(self._turn_end.token)
 
     def render(self, chat: Chat, images: ImageReader) -> Rendered:
-        variables = self._variables | self._request_variables(chat)
-        toolbox = read_toolbox(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
-        try:
-            messages = self._guard.protect(read_messages(chat.messages))
-            entries, tools = self.format.conversation(messages, self._guard.protect(toolbox.tools))
-        except RecursionError:
-            raise RequestError("A tool call's arguments, or a tool, are nested too deeply.", "messages") from None
-        if len(entries) > MAX_MESSAGES:
-            raise RequestError(f"messages may hold at most {MAX_MESSAGES} messages.", "messages")
-        urls = [part.url for entry in entries for part in entry["content"] if isinstance(part, ImagePart)]
-        pictures = images.read(urls)
+        with sent_as("messages", chat.messages_field):
+            try:
+                variables = self._variables | self._request_variables(chat)
+                messages = self._guard.protect(chat.messages)
+                entries, tools = self.format.conversation(messages, self._guard.protect(chat.toolbox.tools))
+            except RecursionError:
+                raise RequestError("A tool call's arguments, or a tool, are nested too deeply.", "messages") from None
+            if len(entries) > MAX_MESSAGES:
+                raise refusal("messages", f"may hold at most {MAX_MESSAGES} messages")
+            urls = [image.url for message in messages for image in message.images]
+            pictures = images.read(urls)
+            text = self._prompt(chat, entries, tools, variables)
+            start = ReplyStart.CONTINUING if chat.continue_final_message else self.format.reply_start(text)
+            text = images.expand(text, pictures)
+        turn = Turn(format=self.format, start=start, toolbox=chat.toolbox, end_text=self._turn_end.text)
+        return Rendered(text=text, marks=_boundaries(text, self._shown(messages)), pictures=pictures, turn=turn)
+
+    def _request_variables(self, chat: Chat) -> Json:
+        thinking = self.format.thinking_variables(chat.reasoning_effort) if chat.reasoning_effort else {}
+        return thinking | dict(self._guard.protect(chat.variables))
+
+    def _prompt(self, chat: Chat, entries: list[Json], tools: list[Json], variables: Json) -> str:
         try:
             text = self._render(
                 [entry | {"content": _content(entry["content"])} for entry in self._folded(entries)],
@@ -94,19 +132,7 @@ class ChatTemplate:
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise RequestError(f"The chat template refused these messages: {str(error)[:300]}", "messages") from None
-        text = self.format.completed(text, variables)
-        opening = Opening.CONTINUING if chat.continue_final_message else self.format.opening(text)
-        text = images.expand(text, pictures)
-        marks = _boundaries(text, self._shown(messages))
-        return Rendered(text, marks, pictures, Turn(self.format, opening, toolbox))
-
-    def _request_variables(self, chat: Chat) -> Json:
-        if reserved := _RESERVED_VARIABLES & set(chat.variables):
-            raise RequestError(f"chat_template_kwargs may not set {min(reserved)}.", "chat_template_kwargs")
-        if chat.reasoning_effort not in (None, *_EFFORTS):
-            raise RequestError(f"reasoning_effort must be one of {', '.join(_EFFORTS)}.", "reasoning_effort")
-        thinking = self.format.thinking_variables(chat.reasoning_effort) if chat.reasoning_effort else {}
-        return thinking | dict(self._guard.protect(chat.variables))
+        return self.format.completed(text, variables)
 
     def _shown(self, messages: list[Message]) -> Iterator[list[str]]:
         """The parts of each message and result as they stand in the prompt. An image counts as no text."""
@@ -118,11 +144,11 @@ class ChatTemplate:
         rendered, _ = render_jinja_template([messages], chat_template=self._source, **variables)
         return str(rendered[0])
 
-    def _probe(self, *roles: str) -> str | None:
-        """A trial chat's text, or None if the template refuses it or drops a message."""
+    def _probe(self, *roles: str, add_generation_prompt: bool = True) -> str | None:
+        """A trial chat's text, or None if the template refuses it or drops a message. They say `<0>`, `<1>`, ..."""
         messages = [{"role": role, "content": f"<{index}>"} for index, role in enumerate(roles)]
         try:
-            text = self._render(messages, add_generation_prompt=True, **self._variables)
+            text = self._render(messages, add_generation_prompt=add_generation_prompt, **self._variables)
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(
                 f"The chat template is not valid Jinja (line {error.lineno}: {error.message}); "
@@ -132,8 +158,18 @@ class ChatTemplate:
             return None
         return text if all(message["content"] in text for message in messages) else None
 
+    def _find_turn_end(self, tokenizer: Tokenizer) -> TurnEnd:
+        """Where a template writes nothing after a last reply, a turn is ended by the opening of the next."""
+        last = self._probe("user", "assistant", add_generation_prompt=False) or ""
+        followed = self._probe("user", "assistant", "user") or ""
+        after_last = last.partition("<1>")[2]
+        before_next = followed.partition("<1>")[2].partition("<2>")[0]
+        end = find_turn_end([after_last, before_next], tokenizer)
+        return TurnEnd() if end.token in self.format.markers else end  # those also stand inside a reply
+
     def _folded(self, entries: list[Json]) -> list[Json]:
-        renamed, leading = [], True
+        renamed = []
+        leading = True
         for entry in entries:
             leading = leading and entry["role"] == "system"
             lacking = entry["role"] == "system" and not (self._has_system if leading else self._has_late_system)
@@ -148,7 +184,7 @@ class ChatTemplate:
         return folded
 
 
-def _choose_format(template: str, tokenizer: Tokenizer) -> Format:
+def _choose_format(template: str, tokenizer: Tokenizer) -> ChatFormat:
     """A family's own format needs both a template that writes it and a tokenizer with its markers."""
     for own, sign in ((GemmaFormat, "<|tool_call>"), (HarmonyFormat, "<|channel|>commentary")):
         if sign in template and all(tokenizer.token_id(marker) in tokenizer.marker_ids for marker in own.needed):
@@ -156,7 +192,7 @@ def _choose_format(template: str, tokenizer: Tokenizer) -> Format:
     return PromptedFormat(tokenizer, template)
 
 
-def _content(parts: list[str | ImagePart]) -> str | list[Json]:
+def _content(parts: Parts) -> str | list[Json]:
     """A string where there is no image, since many templates take nothing else."""
     if all(isinstance(part, str) for part in parts):
         return "".join(map(str, parts))
@@ -165,11 +201,18 @@ def _content(parts: list[str | ImagePart]) -> str | list[Json]:
 
 def _boundaries(text: str, messages: Iterable[list[str]]) -> list[int]:
     """A part that the template rewrote or dropped is placed where the one before it ended."""
-    starts, cursor, misses = [], 0, 0
+    starts = []
+    cursor = 0
+    misses = 0
     for parts in messages:
         for index, part in enumerate(parts):
             # Tools can put any distance between two messages, but many misses must not each search all of it.
-            start = text.find(part, cursor, None if misses < _FULL_SEARCHES else cursor + len(part) + 16_384)
-            starts += [] if index else [max(start, cursor)]
-            cursor, misses = (cursor, misses + 1) if start < 0 else (start + len(part), misses)
+            limit = None if misses < _FULL_SEARCHES else cursor + len(part) + _NEAR_CHARACTERS
+            start = text.find(part, cursor, limit)
+            if index == 0:
+                starts.append(max(start, cursor))
+            if start < 0:
+                misses += 1
+            else:
+                cursor = start + len(part)
     return [*starts, cursor]

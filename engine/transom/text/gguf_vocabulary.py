@@ -76,7 +76,8 @@ def _saved_merges(saved: dict[str, Any]) -> list[tuple[str, str]]:
 
 def _scored_merges(saved: dict[str, Any], kinds: list[int]) -> list[tuple[str, str]]:
     """SentencePiece joins the pair that makes the best-scored piece; as merges, that is every split, best first."""
-    pieces, scores = saved["tokens"], Config(saved).get("scores")
+    pieces = saved["tokens"]
+    scores = Config(saved).get("scores")
     ids = _ids(pieces)
     ordinary = sorted((t for t, kind in enumerate(kinds) if kind == TokenType.NORMAL), key=lambda t: -scores[t])
     return [
@@ -96,7 +97,8 @@ def _byte_fallback(
     if space_prefix:
         encoding.append(normalizers.Prepend("▁"))
         decoding.append(decoders.Strip(" ", left=1))
-    tokenizer.normalizer, tokenizer.decoder = normalizers.Sequence(encoding), decoders.Sequence(decoding)
+    tokenizer.normalizer = normalizers.Sequence(encoding)
+    tokenizer.decoder = decoders.Sequence(decoding)
     return tokenizer
 
 
@@ -111,5 +113,6 @@ def _byte_level(saved: dict[str, Any]) -> Tokenizer:
         raise StartupError(f"This GGUF's pre-tokenizer, {splitter!r}, is not supported; use the model's safetensors.")
     tokenizer = Tokenizer(models.BPE(_ids(saved["tokens"]), _saved_merges(saved), ignore_merges=llama3))
     steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not llama3))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    tokenizer.decoder = decoders.ByteLevel()
     return tokenizer

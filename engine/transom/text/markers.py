@@ -17,6 +17,8 @@ from transom.text.vocabulary import is_special
 
 
 class MarkerGuard:
+    """Puts guards into what a caller sends, for one tokenizer and template."""
+
     def __init__(self, tokenizer: Tokenizer, template: str) -> None:
         """Changes `tokenizer` so that it deletes guards."""
         # Unicode noncharacters, drawn afresh so that no message can hold a guard by design.

@@ -1,25 +1,34 @@
-"""Checks OpenAI-style messages, and puts each tool result with its call."""
+"""A conversation, in the one shape that every protocol's messages are read into."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
-from transom.errors import RequestError
+from transom.text.refusals import refusal
 from transom.text.tools import Json, arguments_object
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+Role = Literal["system", "user", "assistant"]
+
+# By the names that OpenAI's protocols have for them.
+ROLES: dict[str, Role] = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
 
 class ImagePart:
+    """An image in a message. It is no dataclass, so that `MarkerGuard` leaves its URL alone."""
+
     def __init__(self, url: str) -> None:
         self.url = url
 
 
-Parts = list[str | ImagePart]  # no two strings are neighbours
+Part = str | ImagePart
+Parts = list[Part]
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Call:
+    """A tool call that the model made earlier, with its result if one has come."""
+
+    id: str | None
     name: str
     arguments: Json
     result: str | None = None
@@ -27,110 +36,83 @@ class Call:
 
 @dataclass
 class Message:
-    role: str  # system, user or assistant
+    """What one speaker said. Neighbouring strings among its parts are joined as lines."""
+
+    role: Role
     parts: Parts
     name: str | None = None
     reasoning: str = ""
     calls: list[Call] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self.parts = joined_parts(self.parts, "\n")
+
     @property
     def text(self) -> str:
-        return "\n".join(part for part in self.parts if isinstance(part, str))
+        return _text_of(self.parts)
+
+    @property
+    def images(self) -> list[ImagePart]:
+        return [part for part in self.parts if isinstance(part, ImagePart)]
 
 
-def read_messages(given: Sequence[Any]) -> list[Message]:
-    if not given:
-        raise RequestError("messages must not be empty.", "messages")
-    messages: list[Message] = []
-    calls_by_id: dict[str, Call] = {}
-    latest_calls: Iterator[Call] = iter(())
-    for index, entry in enumerate(given):
-        where = f"messages[{index}]"
-        role = entry.get("role") if isinstance(entry, Mapping) else None
-        if role == "function" or (role and entry.get("function_call")):
-            raise RequestError(f"{where}: function_call is not supported; use tool_calls.", "messages")
-        if role not in _ROLES:
-            raise RequestError(f"{where} needs a role, one of {', '.join(_ROLES)}.", "messages")
-        message = Message("system" if role == "developer" else role, _parts(entry, where), _string(entry, "name"))
-        if role == "tool":
-            call = calls_by_id.pop(_string(entry, "tool_call_id") or "", None)
-            if call is None or call.result is not None:  # some clients lose ids, or use one for every call
-                call = next((call for call in latest_calls if call.result is None), None)
-            if call is None:
-                raise RequestError(f"{where} is a tool result, but answers no earlier tool call.", "messages")
-            call.result = message.text
-            # Few templates show an image inside a result, so it follows as the user's.
-            message = Message("user", [part for part in message.parts if isinstance(part, ImagePart)])
-            if not message.parts:
-                continue
-        elif role == "assistant":
-            message.reasoning = _string(entry, "reasoning") or _string(entry, "reasoning_content") or ""
-            if calls := _calls(entry.get("tool_calls") or [], where):
-                message.calls = [call for _, call in calls]
-                calls_by_id |= {call_id: call for call_id, call in reversed(calls) if call_id}
-                latest_calls = iter(message.calls)
-        messages.append(message)
-    return messages
+class History:
+    """Gathers a request's messages in order, and puts each tool result with its call."""
+
+    def __init__(self) -> None:
+        self.messages: list[Message] = []
+        self._calls_by_id: dict[str, Call] = {}
+        self._latest_calls: Iterator[Call] = iter(())
+
+    def add(self, message: Message) -> None:
+        self.messages.append(message)
+        if message.calls:
+            self._calls_by_id |= {call.id: call for call in reversed(message.calls) if call.id}
+            self._latest_calls = iter(message.calls)
+
+    def add_result(self, call_id: Any, parts: Parts, where: str) -> None:
+        call = self._calls_by_id.pop(call_id, None) if isinstance(call_id, str) else None
+        if call is None or call.result is not None:  # some clients lose ids, or use one for every call
+            call = next((call for call in self._latest_calls if call.result is None), None)
+        if call is None:
+            raise refusal(where, "is a tool result, but answers no earlier tool call")
+        call.result = _text_of(parts)
+        # Few templates show an image inside a result, so it follows as the user's.
+        images: Parts = [part for part in parts if isinstance(part, ImagePart)]
+        if images:
+            self.messages.append(Message("user", images))
 
 
-def has_images(given: Sequence[Any]) -> bool:
-    contents = (entry.get("content") for entry in given if isinstance(entry, Mapping))
-    parts = (part for content in contents if isinstance(content, list) for part in content)
-    return any(isinstance(part, Mapping) and part.get("type") == "image_url" for part in parts)
+def checked_message(where: str, role: Role, parts: Parts) -> Message:
+    message = Message(role, parts)
+    if message.images and role != "user":
+        raise refusal(where, "has an image, which only a user's message or a tool result may have")
+    return message
 
 
-def joined_parts(parts: Iterable[str | ImagePart], between: str) -> Parts:
+def checked_call(where: str, *, call_id: Any, name: Any, arguments: Any) -> Call:
+    """`arguments` may be JSON text or an object."""
+    if not isinstance(name, str):
+        raise refusal(where, "is a tool call, and needs a name")
+    if isinstance(arguments, str):
+        arguments = arguments_object(arguments)
+    elif arguments and not isinstance(arguments, Mapping):
+        raise refusal(where, "is a tool call, whose arguments must be JSON text or an object")
+    return Call(id=call_id if isinstance(call_id, str) else None, name=name, arguments=dict(arguments or {}))
+
+
+def joined_parts(parts: Iterable[Part], between: str) -> Parts:
+    """With no two strings as neighbours."""
     runs: list[list[str] | ImagePart] = []
     for part in parts:
-        if isinstance(part, str) and runs and isinstance(runs[-1], list):
+        if isinstance(part, ImagePart):
+            runs.append(part)
+        elif runs and isinstance(runs[-1], list):
             runs[-1].append(part)
         else:
-            runs.append([part] if isinstance(part, str) else part)
+            runs.append([part])
     return [between.join(run) if isinstance(run, list) else run for run in runs]
 
 
-def _string(entry: Mapping[str, Any], key: str) -> str | None:
-    value = entry.get(key)
-    return value if isinstance(value, str) else None
-
-
-def _parts(entry: Mapping[str, Any], where: str) -> Parts:
-    content = entry.get("content")
-    if content is None and entry["role"] in ("assistant", "tool"):
-        return []
-    if isinstance(content, str):
-        return [content]
-    if not isinstance(content, list):
-        raise RequestError(f"{where} needs content: a string, or a list of parts.", "messages")
-    return joined_parts((_part(part, entry["role"], where) for part in content), "\n")
-
-
-def _part(part: Any, role: str, where: str) -> str | ImagePart:
-    match part:
-        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
-            return text
-        case {"type": "image_url", "image_url": str(url) | {"url": str(url)}} if role in ("user", "tool"):
-            return ImagePart(url)
-        case {"type": "image_url"}:
-            problem = "an image_url part needs a url, and a user's message or a tool result to be in"
-        case {"type": "text" | "refusal" as kind}:
-            problem = f"a {kind} part needs a string named {kind}"
-        case _:
-            kind = part.get("type") if isinstance(part, Mapping) else None
-            problem = f"only text and image_url parts are supported, and this one's type is {str(kind)[:40]!r}"
-    raise RequestError(f"{where}: {problem}.", "messages")
-
-
-def _calls(given: Any, where: str) -> list[tuple[str | None, Call]]:
-    calls = []
-    for entry in given if isinstance(given, list) else [given]:
-        match entry:
-            case {"function": {"name": str(name)} as function}:
-                arguments = function.get("arguments") or {}
-            case _:
-                raise RequestError(f"{where}: each of tool_calls needs a function with a name.", "messages")
-        if not isinstance(arguments, str | Mapping):
-            raise RequestError(f"{where}: a tool call's arguments must be JSON text or an object.", "messages")
-        parsed = arguments_object(arguments) if isinstance(arguments, str) else dict(arguments)
-        calls.append((_string(entry, "id"), Call(name, parsed)))
-    return calls
+def _text_of(parts: Parts) -> str:
+    return "\n".join(part for part in parts if isinstance(part, str))

@@ -15,7 +15,8 @@ class Detokenizer:
     """Gives whole characters only. The bytes of one that is never completed are dropped."""
 
     def __init__(self, tokenizer: Tokenizer | None, skip_special: bool) -> None:
-        self._tokenizer, self._skip_special = tokenizer, skip_special
+        self._tokenizer = tokenizer
+        self._skip_special = skip_special
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def add(self, token: int) -> str:
@@ -28,16 +29,22 @@ class Detokenizer:
 
 
 class Reply:
-    """Stop strings apply to the answer's text, not to thoughts or to a call's arguments."""
+    """Reads the events of one request. Stop strings apply to the answer's text, not to thoughts or calls."""
 
     def __init__(
         self, request: Request, params: SamplingParams, tokenizer: Tokenizer | None, parser: Parser | None = None
     ) -> None:
         self.request = request
-        self.generated = self.cached_tokens = self.reasoning_tokens = 0
+        self.generated = 0
+        self.cached_tokens = 0
+        self.reasoning_tokens = 0
         self._parser = parser or Parser()
         self._detokenizer = Detokenizer(tokenizer, params.skip_special_tokens)
-        self._stops, self._include_stop = params.stop_strings, params.include_stop_str_in_output
+        self._include_stop = params.include_stop_str_in_output
+        self._callers_stops = params.stop_strings
+        self._stops = list(self._callers_stops)
+        if self._parser.end_text and not params.ignore_eos:
+            self._stops.append(self._parser.end_text)
         self._held = ""  # text that may turn out to start a stop string
         self._length = 0
 
@@ -46,12 +53,15 @@ class Reply:
         if event.error:
             raise GenerationError(event.error)
         parser = self._parser
-        parser.output = output = Output(finish_reason=event.finish_reason)
+        output = Output(finish_reason=event.finish_reason)
+        parser.output = output
         if event.opening:
-            self.cached_tokens, output.prompt_logprobs = event.opening.cached_tokens, event.opening.prompt_logprobs
+            self.cached_tokens = event.opening.cached_tokens
+            output.prompt_logprobs = event.opening.prompt_logprobs
         if event.token is not None:
             self.generated += 1
-            output.token_ids, output.text_offsets = [event.token], [self._length]
+            output.token_ids = [event.token]
+            output.text_offsets = [self._length]
             output.logprobs = [event.logprobs] if event.logprobs else []
             self._read(event.token)
         if event.finish_reason:
@@ -65,22 +75,28 @@ class Reply:
         return output
 
     def _read(self, token: int) -> None:
-        parser, was_thinking = self._parser, self._parser.thinking
+        parser = self._parser
+        was_thinking = parser.thinking
         if token in parser.markers:
             parser.read_marker(parser.markers[token])
         elif token not in self.request.decoding.stop_ids or self._include_stop:
             parser.read(self._detokenizer.add(token))
-        self.reasoning_tokens += was_thinking or parser.thinking
+        if was_thinking or parser.thinking:
+            self.reasoning_tokens += 1
 
     def _apply_stops(self, output: Output) -> None:
-        pending, new_from, self._held = self._held + output.text, len(self._held), ""
-        if found := self._stop_in(pending, new_from):
+        pending = self._held + output.text
+        if found := self._stop_in(pending, new_from=len(self._held)):
             end, start = found
-            output.text, output.stop_string = pending[: end if self._include_stop else start], pending[start:end]
+            output.text = pending[:end] if self._include_stop else pending[:start]
             output.finish_reason = "stop"
+            if pending[start:end] in self._callers_stops:
+                output.stop_string = pending[start:end]
+            self._held = ""
         else:
             safe = len(pending) if output.finish_reason or output.tool_calls else self._safe_length(pending)
-            output.text, self._held = pending[:safe], pending[safe:]
+            output.text = pending[:safe]
+            self._held = pending[safe:]
 
     def _stop_in(self, text: str, new_from: int) -> tuple[int, int] | None:
         """The end and the start of a stop string that new text completes. The first to be completed wins."""

@@ -17,8 +17,11 @@ THOUGHT_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 
 
 class Tokenizer:
+    """A checkpoint's tokenizer, which also knows its special tokens and the bytes of every token."""
+
     def __init__(self, vocabulary: Vocabulary, needs_bos: bool) -> None:
-        self._inner = inner = vocabulary.tokenizer
+        inner = vocabulary.tokenizer
+        self._inner = inner
         self._added = inner.get_added_tokens_decoder()
         self._byte_level = "ByteLevel" in repr(inner.decoder)
         self._bytes: dict[int, bytes] = {}

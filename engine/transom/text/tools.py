@@ -1,90 +1,99 @@
-"""Checks OpenAI-style tools and `tool_choice`."""
+"""Tools, in the one shape that every protocol's are read into, and the JSON of their calls."""
 
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from transom.errors import RequestError
+from transom.text.refusals import quoted, refusal
 
 Json = dict[str, Any]
 
 MAX_TOOLS = 1024
+MAX_ARGUMENT_DEPTH = 128  # templates and JSON writers recurse, so they fail on some of what `json.loads` takes
 TOOL_NAME = re.compile(r"[A-Za-z0-9_.:-]{1,256}")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Tool:
+    """A function that the model may call."""
+
     name: str
     description: str
-    parameters: Json
+    parameters: Json  # the JSON schema of an object
     strict: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Toolbox:
-    """The prompt shows all of `tools` whatever the choice, so that a change of choice keeps the cache."""
+    """A chat's tools, and what its reply may do with them.
 
-    tools: list[Tool]
-    allowed: list[Tool]
-    required: bool
-    parallel: bool
+    The prompt shows all of `tools` whatever the choice, so that a change of choice keeps the cache.
+    """
+
+    tools: list[Tool] = field(default_factory=list)
+    allowed: list[Tool] = field(default_factory=list)
+    required: bool = False
+    parallel: bool = True
 
     @property
     def needs_grammar(self) -> bool:
         return self.required or len(self.allowed) < len(self.tools) or any(tool.strict for tool in self.allowed)
 
 
-def read_toolbox(given: Sequence[Any], choice: Any, parallel: bool) -> Toolbox:
-    if len(given) > MAX_TOOLS:
-        raise RequestError(f"tools may list at most {MAX_TOOLS} tools.", "tools")
-    tools: dict[str, Tool] = {}
-    for index, entry in enumerate(given):
-        tool = _tool(entry, f"tools[{index}]")
-        if tools.setdefault(tool.name, tool) is not tool:
-            raise RequestError(f"tools has two tools named {tool.name}.", "tools")
-    match choice:
-        case "auto" | "required":
-            names, required = list(tools), choice == "required"
-        case "none":
-            names, required = [], False
-        case {"type": "function"}:
-            names, required, parallel = [_chosen(choice, tools)], True, False
-        case {"type": "allowed_tools", "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(listed)}}:
-            names, required = list(dict.fromkeys(_chosen(entry, tools) for entry in listed)), mode == "required"
-        case _:
-            raise RequestError("tool_choice must be auto, none, required, a function or allowed_tools.", "tool_choice")
-    if required and not names:
-        raise RequestError("tool_choice requires a call, but there is no tool to call.", "tool_choice")
-    return Toolbox(list(tools.values()), [tools[name] for name in names], required, parallel)
+class ToolList:
+    """Checks a request's tools one by one, and then its choice among them."""
+
+    def __init__(self) -> None:
+        self._tools: dict[str, Tool] = {}
+
+    def add(self, where: str, *, name: Any, description: Any, parameters: Any, strict: Any) -> None:
+        if len(self._tools) == MAX_TOOLS:
+            raise refusal(where, f"is one too many: a request may have at most {MAX_TOOLS} tools")
+        if not isinstance(name, str) or not TOOL_NAME.fullmatch(name):
+            raise refusal(where, "needs a name of 1 to 256 letters, digits or any of _ . : -")
+        if name in self._tools:
+            raise refusal(where, f"makes two tools named {name}")
+        if description and not isinstance(description, str):
+            raise refusal(where, "has a description that is not a string")
+        if parameters and not _describes_an_object(parameters):
+            raise refusal(where, "needs parameters that are the JSON schema of an object")
+        schema = {**(parameters or {"properties": {}}), "type": "object"}
+        self._tools[name] = Tool(name=name, description=description or "", parameters=schema, strict=strict is True)
+
+    def toolbox(self, mode: str, *, parallel: bool, only: Iterable[Any] | None = None) -> Toolbox:
+        """`mode` is auto, required or none. `only` names the tools to choose from, if not all."""
+        tools = list(self._tools.values())
+        if mode == "none":
+            allowed = []
+        elif only is None:
+            allowed = tools
+        else:
+            allowed = list({tool.name: tool for tool in map(self._named, only)}.values())
+        if mode == "required" and not allowed:
+            raise RequestError("tool_choice requires a call, but there is no tool to call.", "tool_choice")
+        return Toolbox(tools=tools, allowed=allowed, required=mode == "required", parallel=parallel)
+
+    def forcing(self, name: Any) -> Toolbox:
+        """For exactly one call of this tool."""
+        return self.toolbox("required", parallel=False, only=[name])
+
+    def _named(self, name: Any) -> Tool:
+        if not isinstance(name, str):
+            raise refusal("tool_choice", "needs a function with a name")
+        if name not in self._tools:
+            raise refusal("tool_choice", f"names {quoted(name)}, which is not in tools")
+        return self._tools[name]
 
 
-def _tool(entry: Any, where: str) -> Tool:
-    match entry:
-        case {"function": {"name": str(name)} as function} if entry.get("type", "function") == "function":
-            description, parameters = function.get("description") or "", function.get("parameters") or {}
-        case _:
-            raise RequestError(f"{where} must be a function tool, with a name.", "tools")
-    if not TOOL_NAME.fullmatch(name):
-        raise RequestError(f"{where} needs a name of 1 to 256 letters, digits or any of _ . : -", "tools")
-    if not isinstance(description, str):
-        raise RequestError(f"{where} has a description that is not a string.", "tools")
-    kind = parameters.get("type", "object") if isinstance(parameters, Mapping) else None
-    if kind != "object" and not (isinstance(kind, list) and "object" in kind):
-        raise RequestError(f"{where} needs parameters that are the JSON schema of an object.", "tools")
-    schema = {**(parameters or {"properties": {}}), "type": "object"}
-    return Tool(name, description, schema, function.get("strict") is True)
-
-
-def _chosen(entry: Any, tools: Mapping[str, Tool]) -> str:
-    match entry:
-        case {"function": {"name": str(name)}}:
-            if name not in tools:
-                raise RequestError(f"tool_choice names {name[:100]!r}, which is not in tools.", "tool_choice")
-            return name
-    raise RequestError("tool_choice needs a function with a name.", "tool_choice")
+def _describes_an_object(schema: Any) -> bool:
+    if not isinstance(schema, Mapping):
+        return False
+    kind = schema.get("type", "object")
+    return "object" in kind if isinstance(kind, list) else bool(kind == "object")
 
 
 def arguments_object(text: str) -> Json:
@@ -93,13 +102,25 @@ def arguments_object(text: str) -> Json:
         value = json.loads(text.strip() or "{}", parse_float=_finite, parse_constant=_finite)
     except (ValueError, RecursionError):
         value = None
-    return value if isinstance(value, dict) else {"INVALID_JSON": text}
+    if isinstance(value, dict) and _depth(value) <= MAX_ARGUMENT_DEPTH:
+        return value
+    return {"INVALID_JSON": text}
 
 
 def _finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
         raise ValueError(text)
     return number
+
+
+def _depth(value: Json) -> int:
+    depth = 0
+    level: list[Any] = [value]
+    while level:
+        depth += 1
+        children = (child for each in level for child in (each.values() if isinstance(each, dict) else each))
+        level = [child for child in children if isinstance(child, dict | list)]
+    return depth
 
 
 def to_json(value: Any) -> str:

@@ -12,6 +12,8 @@ from transom.loading.files import damaged, read_json, read_text
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """What a checkpoint says about text, from a folder or from a GGUF file."""
+
     tokenizer: tokenizers.Tokenizer
     named_tokens: dict[str, str]  # such as bos_token; templates see them
     adds_bos: bool

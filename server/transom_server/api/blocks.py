@@ -17,7 +17,9 @@ Kind = Literal["thought", "text", "call"]
 
 
 @dataclass
-class Block:
+class ContentBlock:
+    """One thought, one run of text or one call, within a reply."""
+
     index: int
     kind: Kind
     call: ToolCall | None  # its first piece
@@ -31,12 +33,12 @@ class Block:
 
 
 class BlocksReply(GenerationReply[BodyT]):
-    """An unstreamed reply goes through the same steps, and keeps only the blocks."""
+    """A reply that is sent as blocks. An unstreamed one goes through the same steps, and keeps only the blocks."""
 
     def __init__(self, service: Service, request: BodyT, generation: Generation) -> None:
         super().__init__(service, request, generation)
         self.id = uuid.uuid4().hex
-        self.blocks: list[Block] = []
+        self.blocks: list[ContentBlock] = []
         self.last = Output()
 
     @abstractmethod
@@ -44,13 +46,13 @@ class BlocksReply(GenerationReply[BodyT]):
         """The finished reply."""
 
     @abstractmethod
-    def opened(self, block: Block) -> Iterator[Json]: ...
+    def opened(self, block: ContentBlock) -> Iterator[Json]: ...
 
     @abstractmethod
-    def grew(self, block: Block, text: str) -> Iterator[Json]: ...
+    def grew(self, block: ContentBlock, text: str) -> Iterator[Json]: ...
 
     @abstractmethod
-    def closed(self, block: Block) -> Iterator[Json]: ...
+    def closed(self, block: ContentBlock) -> Iterator[Json]: ...
 
     @abstractmethod
     def ended(self, error: TransomError | None) -> Iterator[Json]: ...
@@ -71,24 +73,36 @@ class BlocksReply(GenerationReply[BodyT]):
 
     def _advance(self, output: Output) -> Iterator[Json]:
         self.last = output
+        # One token can end a call and begin what follows it, so the rest of an open call comes first.
+        for piece in output.tool_calls:
+            if piece.id is None:
+                yield from self._grow(piece.arguments)
         if output.reasoning:
-            yield from self._add("thought", output.reasoning)
+            yield from self._write("thought", output.reasoning)
         if output.text:
-            yield from self._add("text", output.text)
-        for call in output.tool_calls:
-            yield from self._add("call", call.arguments, call if call.id else None)
+            yield from self._write("text", output.text)
+        for piece in output.tool_calls:
+            if piece.id is not None:
+                yield from self._open("call", piece)
+                yield from self._grow(piece.arguments)
         if output.finish_reason:
             if not self.blocks:
-                yield from self._add("text", "")
+                yield from self._open("text")
             self.blocks[-1].cut_short = output.finish_reason == "length"
             yield from self.closed(self.blocks[-1])
 
-    def _add(self, kind: Kind, text: str, new_call: ToolCall | None = None) -> Iterator[Json]:
-        if new_call or not self.blocks or self.blocks[-1].kind != kind:
-            if self.blocks:
-                yield from self.closed(self.blocks[-1])
-            self.blocks.append(Block(len(self.blocks), kind, new_call))
-            yield from self.opened(self.blocks[-1])
+    def _write(self, kind: Kind, text: str) -> Iterator[Json]:
+        if not self.blocks or self.blocks[-1].kind != kind:
+            yield from self._open(kind)
+        yield from self._grow(text)
+
+    def _open(self, kind: Kind, call: ToolCall | None = None) -> Iterator[Json]:
+        if self.blocks:
+            yield from self.closed(self.blocks[-1])
+        self.blocks.append(ContentBlock(index=len(self.blocks), kind=kind, call=call))
+        yield from self.opened(self.blocks[-1])
+
+    def _grow(self, text: str) -> Iterator[Json]:
         if text:
             self.blocks[-1].pieces.append(text)
             yield from self.grew(self.blocks[-1], text)

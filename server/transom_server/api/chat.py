@@ -55,4 +55,5 @@ async def create_chat_completion(body: ChatBody, service: ServiceDependency, bod
     service.check_model(body.model)
     require(body.logprobs or not body.top_logprobs, "top_logprobs needs logprobs to be true.", "top_logprobs")
     params = body.sampling_params(body.top_logprobs if body.logprobs else None, None, max_tokens=None)
-    return _ChatReply(service, body, await service.generate([body.chat()], params, body_bytes))
+    chat = await service.off_loop(body.chat, body_bytes)
+    return _ChatReply(service, body, await service.generate([chat], params, body_bytes))

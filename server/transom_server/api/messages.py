@@ -7,7 +7,7 @@ from fastapi import APIRouter, Response
 from transom.errors import TransomError
 from transom.text.output import Output
 from transom.text.tools import Json, arguments_object, to_json
-from transom_server.api.blocks import Block, BlocksReply
+from transom_server.api.blocks import BlocksReply, ContentBlock
 from transom_server.api.dependencies import BodyBytes, ServiceDependency
 from transom_server.api.errors import anthropic_error_object
 from transom_server.api.messages_request import MessagesBody
@@ -18,6 +18,8 @@ _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool
 
 
 class _MessagesReply(BlocksReply[MessagesBody]):
+    """A reply as Anthropic's message, or as its events."""
+
     keep_alive = b'event: ping\ndata: {"type":"ping"}\n\n'
     _begun = False
 
@@ -30,15 +32,15 @@ class _MessagesReply(BlocksReply[MessagesBody]):
         self._begun = True
         return self.framed(start) + super().events(index, output)
 
-    def opened(self, block: Block) -> Iterator[Json]:
+    def opened(self, block: ContentBlock) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": block.index, "content_block": _content(block, "")}
 
-    def grew(self, block: Block, text: str) -> Iterator[Json]:
+    def grew(self, block: ContentBlock, text: str) -> Iterator[Json]:
         if block.kind != "call":
             name = "thinking" if block.kind == "thought" else "text"
             yield _delta(block, {"type": f"{name}_delta", name: text})
 
-    def closed(self, block: Block) -> Iterator[Json]:
+    def closed(self, block: ContentBlock) -> Iterator[Json]:
         if block.kind == "call":  # sent whole, because clients fail on input that turns out not to be JSON
             yield _delta(block, {"type": "input_json_delta", "partial_json": to_json(_input(block, block.text))})
         elif block.kind == "thought":
@@ -80,7 +82,7 @@ class _MessagesReply(BlocksReply[MessagesBody]):
         }
 
 
-def _content(block: Block, text: str) -> Json:
+def _content(block: ContentBlock, text: str) -> Json:
     if block.call:
         return {"type": "tool_use", "id": block.call.id, "name": block.call.name, "input": _input(block, text)}
     if block.kind == "thought":  # the signature is never checked, but some clients drop a thought that has none
@@ -88,11 +90,11 @@ def _content(block: Block, text: str) -> Json:
     return {"type": "text", "text": text}
 
 
-def _input(block: Block, text: str) -> Json:
+def _input(block: ContentBlock, text: str) -> Json:
     return {} if block.cut_short else arguments_object(text)
 
 
-def _delta(block: Block, delta: Json) -> Json:
+def _delta(block: ContentBlock, delta: Json) -> Json:
     return {"type": "content_block_delta", "index": block.index, "delta": delta}
 
 

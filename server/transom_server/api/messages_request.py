@@ -6,17 +6,20 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from transom.errors import RequestError
 from transom.params import SamplingParams
-from transom.text.chat import Chat
-from transom.text.tools import Json
-from transom_server.api.schema import AgentBody, Objects, require, structured_outputs
+from transom.text.chat import Chat, checked_effort
+from transom.text.messages import Call, History, ImagePart, Message, Part, Parts, Role, checked_call, checked_message
+from transom.text.refusals import quoted, refusal, sent_as
+from transom.text.tools import Json, Toolbox, ToolList
+from transom_server.api.schema import AgentBody, Objects, structured_outputs
 
 # Claude Code opens its system prompt with this line. It changes with every request, which would defeat the cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
 class MessagesBody(AgentBody):
+    """The body of `/v1/messages` and of its `count_tokens`."""
+
     messages: Objects
     system: str | Objects = ""
     stop_sequences: Annotated[list[str], Field(fail_fast=True)] | None = None
@@ -26,91 +29,125 @@ class MessagesBody(AgentBody):
     output_format: Json | None = None  # the older place of `output_config.format`
 
     def sampling_params(self) -> SamplingParams:
-        answer = structured_outputs(self.output_config.get("format") or self.output_format, "output_config")
-        return self.params(stop=self.stop_sequences, structured_outputs=answer)
+        if self.output_config.get("format"):
+            answer = structured_outputs(self.output_config["format"], "output_config")
+        else:
+            answer = structured_outputs(self.output_format, "output_format")
+        with sent_as("stop", "stop" if self.stop_sequences is None else "stop_sequences"):
+            return self.params(stop=self.stop_sequences, structured_outputs=answer)
 
     def chat(self) -> Chat:
-        require(self.messages, "messages must not be empty.", "messages")
-        given = [{"role": "system", "content": self.system}, *self.messages]
-        messages = [message for entry in given for message in _messages(entry)]
-        last = messages[-1] if messages else {}
+        messages = self._messages()
+        ends_with_reply = bool(messages) and messages[-1].role == "assistant" and not messages[-1].calls
         return Chat(
-            messages,
-            continue_final_message=last.get("role") == "assistant" and bool(last["content"]) and not last["tool_calls"],
+            messages=messages,
+            toolbox=self._toolbox(),
+            continue_final_message=ends_with_reply,
             variables=self.chat_template_kwargs,
-            # A tool of any other type runs on Anthropic's servers, or has a schema that only its models know.
-            tools=[_tool(tool) for tool in self.tools if tool.get("type") in (None, "custom")],
-            tool_choice=self._tool_choice(),
-            parallel_tool_calls=not self.tool_choice.get("disable_parallel_tool_use"),
             reasoning_effort=self._effort(),
         )
 
-    def _tool_choice(self) -> str | Json:
+    def _messages(self) -> list[Message]:
+        if not self.messages:
+            raise refusal("messages", "must not be empty")
+        history = History()
+        _read_content(history, "system", self.system, "system")
+        for index, entry in enumerate(self.messages):
+            role = entry.get("role")
+            if role not in ("user", "assistant", "system"):
+                raise refusal(f"messages[{index}].role", "must be user, assistant or system")
+            _read_content(history, role, entry.get("content"), f"messages[{index}].content")
+        return history.messages
+
+    def _toolbox(self) -> Toolbox:
+        tools = ToolList()
+        for index, tool in enumerate(self.tools):
+            # A tool of any other type runs on Anthropic's servers, or has a schema that only its models know.
+            if tool.get("type") in (None, "custom"):
+                tools.add(
+                    f"tools[{index}]",
+                    name=tool.get("name"),
+                    description=tool.get("description"),
+                    parameters=tool.get("input_schema"),
+                    strict=tool.get("strict"),
+                )
+        parallel = not self.tool_choice.get("disable_parallel_tool_use")
         match self.tool_choice:
-            case {"type": "auto" | "none" | "any" as kind}:
-                return "required" if kind == "any" else str(kind)
+            case {"type": "auto" | "none" as mode}:
+                return tools.toolbox(mode, parallel=parallel)
+            case {"type": "any"}:
+                return tools.toolbox("required", parallel=parallel)
             case {"type": "tool", "name": str(name)}:
-                return {"type": "function", "function": {"name": name}}
-        raise RequestError("tool_choice must have the type auto, any, none, or tool with a name.", "tool_choice")
+                return tools.forcing(name)
+        raise refusal("tool_choice", "must have the type auto, any, none, or tool with a name")
 
     def _effort(self) -> str | None:
         if not self.thinking:
             return None
-        return "none" if self.thinking.get("type") == "disabled" else self.output_config.get("effort") or "medium"
+        if self.thinking.get("type") == "disabled":
+            return "none"
+        return checked_effort(self.output_config.get("effort") or "medium", "output_config.effort")
 
 
-def _tool(tool: Json) -> Json:
-    return {"function": tool | {"parameters": tool.get("input_schema")}}
-
-
-def _messages(entry: Json) -> Iterator[Json]:
-    """Any tool results, and then the rest of the message."""
-    role, parts, thoughts, calls, results = entry.get("role"), [], [], [], 0
-    require(role in ("user", "assistant", "system"), "A message's role must be user, assistant or system.", "messages")
-    for block in _blocks(entry.get("content")):
+def _read_content(history: History, role: Role, content: Any, where: str) -> None:
+    """Add any tool results, and then the rest of the message."""
+    parts: Parts = []
+    thoughts: list[str] = []
+    calls: list[Call] = []
+    has_results = False
+    for block, place in _blocks(content, where):
         match block:
             case {"type": "thinking", "thinking": str(thought)}:
                 thoughts.append(thought)
             case {"type": "tool_use"}:
-                function = {"name": block.get("name"), "arguments": block.get("input")}
-                calls.append({"id": block.get("id"), "function": function})
+                call = checked_call(
+                    place, call_id=block.get("id"), name=block.get("name"), arguments=block.get("input")
+                )
+                calls.append(call)
             case {"type": "tool_result"}:
-                content = [_part(each) for each in _blocks(block.get("content") or [])]
-                failed = [_text("Error:")] if block.get("is_error") else []
-                yield {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": failed + content}
-                results += 1
+                history.add_result(block.get("tool_use_id"), _result(block, place), place)
+                has_results = True
             case {"type": str(kind)} if kind == "redacted_thinking" or kind.endswith(("_tool_use", "_tool_result")):
                 pass  # what another server did
             case {"type": "text", "text": str(text)}:
-                text = _BILLING_LINE.sub("", text) if role == "system" else text
-                parts += [_text(text)] if text else []
+                if role == "system":
+                    text = _BILLING_LINE.sub("", text)
+                if text:
+                    parts.append(text)
             case _:
-                parts.append(_part(block))
+                parts.append(_part(block, place))
+    message = checked_message(where, role, parts)
     if role == "assistant":
-        if parts or calls:
-            yield {"role": role, "content": parts, "reasoning": "\n\n".join(thoughts), "tool_calls": calls}
-    elif parts or (role == "user" and not results):
-        yield {"role": role, "content": parts}
+        message.reasoning = "\n\n".join(thoughts)
+        message.calls = calls
+    if message.parts or message.calls or (role == "user" and not has_results):
+        history.add(message)
 
 
-def _blocks(content: Any) -> list[Any]:
-    require(isinstance(content, str | list), "A message's content must be a string or a list of blocks.", "messages")
-    return [_text(content)] if isinstance(content, str) else list(content)
+def _blocks(content: Any, where: str) -> Iterator[tuple[Any, str]]:
+    """Each block, and its place in the request."""
+    if isinstance(content, str):
+        yield {"type": "text", "text": content}, where
+    elif isinstance(content, list):
+        yield from ((block, f"{where}[{index}]") for index, block in enumerate(content))
+    else:
+        raise refusal(where, "must be a string or a list of blocks")
 
 
-def _text(text: str) -> Json:
-    return {"type": "text", "text": text}
+def _result(block: Json, where: str) -> Parts:
+    parts = [_part(inner, place) for inner, place in _blocks(block.get("content") or [], f"{where}.content")]
+    return ["Error:", *parts] if block.get("is_error") else parts
 
 
-def _part(block: Any) -> Json:
+def _part(block: Any, where: str) -> Part:
     match block:
         case {"type": "text", "text": str(text)} | {"type": "document", "source": {"type": "text", "data": str(text)}}:
-            return _text(text)
+            return text
         case {"type": "tool_reference", "tool_name": str(name)}:
-            return _text(name)
+            return name
         case {"type": "image", "source": {"type": "base64", "media_type": str(media_type), "data": str(data)}}:
-            return {"type": "image_url", "image_url": f"data:{media_type};base64,{data}"}
+            return ImagePart(f"data:{media_type};base64,{data}")
         case {"type": "image", "source": {"type": "url", "url": str(url)}}:
-            return {"type": "image_url", "image_url": url}
+            return ImagePart(url)
     kind = block.get("type") if isinstance(block, dict) else None
-    raise RequestError(f"A content block of type {str(kind)[:40]!r} is malformed or not supported.", "messages")
+    raise refusal(where, f"is a block of type {quoted(kind)}, which is malformed or not supported")

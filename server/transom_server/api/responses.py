@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator
 from fastapi import APIRouter, Response
 
 from transom.errors import TransomError
+from transom.text.output import ToolCall
 from transom.text.tools import Json, arguments_object
-from transom_server.api.blocks import Block, BlocksReply
+from transom_server.api.blocks import BlocksReply, ContentBlock
 from transom_server.api.dependencies import BodyBytes, ServiceDependency
-from transom_server.api.responses_request import PLAIN_THOUGHT, Declared, ResponsesBody, full_name
+from transom_server.api.responses_request import PLAIN_THOUGHT, DeclaredTool, ResponsesBody
 from transom_server.generation import Generation
 from transom_server.service import Service
 
@@ -22,13 +23,17 @@ _ECHOED = ("instructions", "max_output_tokens", "parallel_tool_calls", "temperat
 
 
 class _ResponsesReply(BlocksReply[ResponsesBody]):
+    """A reply as OpenAI's response object, or as its events."""
+
     def __init__(self, service: Service, request: ResponsesBody, generation: Generation) -> None:
         super().__init__(service, request, generation)
-        self._created, self._numbers = int(time.time()), itertools.count()
-        self._declared = {full_name(*declared): declared for declared in request.declared}
+        self._created = int(time.time())
+        self._numbers = itertools.count()
+        self._tools = {tool.full_name: tool for tool in request.declared_tools}
 
     def body_object(self) -> Json:
-        generation, cut_short = self.generation, self.last.finish_reason == "length"
+        generation = self.generation
+        cut_short = self.last.finish_reason == "length"
         return self._response("incomplete" if cut_short else "completed") | {
             "output": [self._item(block, done=True) for block in self.blocks],
             "incomplete_details": {"reason": "max_output_tokens"} if cut_short else None,
@@ -48,16 +53,16 @@ class _ResponsesReply(BlocksReply[ResponsesBody]):
         response = self._response("in_progress")
         return self.framed({"type": f"response.{name}", "response": response} for name in ("created", "in_progress"))
 
-    def opened(self, block: Block) -> Iterator[Json]:
+    def opened(self, block: ContentBlock) -> Iterator[Json]:
         yield {"type": "response.output_item.added", "output_index": block.index, "item": self._item(block, done=False)}
         if block.kind != "call":
             yield _event(block, "content_part.added", part=_part(block, ""))
 
-    def grew(self, block: Block, text: str) -> Iterator[Json]:
+    def grew(self, block: ContentBlock, text: str) -> Iterator[Json]:
         if not self._is_custom(block):  # its input is only known once the arguments around it are whole
             yield _event(block, f"{_EVENT_NAMES[block.kind]}.delta", delta=text)
 
-    def closed(self, block: Block) -> Iterator[Json]:
+    def closed(self, block: ContentBlock) -> Iterator[Json]:
         item = self._item(block, done=True)
         if self._is_custom(block):
             yield _event(block, "custom_tool_call_input.delta", delta=item["input"])
@@ -90,17 +95,11 @@ class _ResponsesReply(BlocksReply[ResponsesBody]):
             **{name: getattr(self.request, name) for name in _ECHOED},
         }
 
-    def _item(self, block: Block, done: bool) -> Json:
+    def _item(self, block: ContentBlock, done: bool) -> Json:
         text = block.text if done else ""
-        status = "in_progress" if not done else "incomplete" if block.cut_short else "completed"
-        item: Json = {"id": _item_id(block), "status": status}
+        item: Json = {"id": _item_id(block), "status": _status(block, done)}
         if block.call:
-            tool, namespace = self._tool(block)
-            item |= {"call_id": block.call.id, "name": tool["name"]} | ({"namespace": namespace} if namespace else {})
-            if self._is_custom(block):
-                given = arguments_object(text).get("input")
-                return item | {"type": "custom_tool_call", "input": given if isinstance(given, str) else text}
-            return item | {"type": "function_call", "arguments": text}
+            return item | self._call_fields(block, block.call, text)
         item["content"] = [_part(block, text)] if done else []
         if block.kind == "text":
             return item | {"type": "message", "role": "assistant"}
@@ -108,27 +107,47 @@ class _ResponsesReply(BlocksReply[ResponsesBody]):
             item["encrypted_content"] = PLAIN_THOUGHT + text
         return item | {"type": "reasoning", "summary": []}
 
-    def _tool(self, block: Block) -> Declared:
-        name = block.call and block.call.name
-        return self._declared.get(name) or Declared({"type": "function", "name": name}, None)
+    def _call_fields(self, block: ContentBlock, call: ToolCall, arguments: str) -> Json:
+        fields: Json = {"call_id": call.id, "name": call.name}
+        tool = self._tool(block)
+        if tool and tool.namespace:
+            fields |= {"name": tool.fields["name"], "namespace": tool.namespace}
+        if tool and tool.is_custom:
+            given = arguments_object(arguments).get("input")
+            return fields | {"type": "custom_tool_call", "input": given if isinstance(given, str) else arguments}
+        return fields | {"type": "function_call", "arguments": arguments}
 
-    def _is_custom(self, block: Block) -> bool:
-        return bool(self._tool(block).tool["type"] == "custom")
+    def _tool(self, block: ContentBlock) -> DeclaredTool | None:
+        """None also for a call of a tool that the model made up."""
+        return self._tools.get(block.call.name) if block.call else None
+
+    def _is_custom(self, block: ContentBlock) -> bool:
+        tool = self._tool(block)
+        return tool is not None and tool.is_custom
 
 
-def _item_id(block: Block) -> str:
+def _status(block: ContentBlock, done: bool) -> str:
+    if not done:
+        return "in_progress"
+    return "incomplete" if block.cut_short else "completed"
+
+
+def _item_id(block: ContentBlock) -> str:
     return f"{_ID_PREFIXES[block.kind]}_{block.id}"
 
 
-def _part(block: Block, text: str) -> Json:
+def _part(block: ContentBlock, text: str) -> Json:
     extra: Json = {"annotations": [], "logprobs": []} if block.kind == "text" else {}
     return {"type": _EVENT_NAMES[block.kind], "text": text} | extra
 
 
-def _event(block: Block, kind: str, **fields: object) -> Json:
+def _event(block: ContentBlock, kind: str, **fields: object) -> Json:
     event = {"type": f"response.{kind}", "item_id": _item_id(block), "output_index": block.index, **fields}
-    event |= {"logprobs": []} if kind.startswith("output_text") else {}
-    return event if block.kind == "call" else event | {"content_index": 0}
+    if kind.startswith("output_text"):
+        event["logprobs"] = []
+    if block.kind != "call":
+        event["content_index"] = 0
+    return event
 
 
 @router.post("/v1/responses")

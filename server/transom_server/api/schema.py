@@ -7,7 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
 from transom.errors import RequestError
 from transom.params import SamplingParams
-from transom.text.chat import Chat
+from transom.text.chat import Chat, checked_effort
+from transom.text.chat_completions import read_messages, read_toolbox
 from transom.text.tools import Json
 
 Objects = Annotated[list[Json], Field(fail_fast=True)]
@@ -61,6 +62,8 @@ class ModelBody(Body):
 
 
 class ChatFields(Body):
+    """The conversation of a chat completion, which `/tokenize` also takes."""
+
     messages: Objects = []
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -71,9 +74,14 @@ class ChatFields(Body):
     reasoning_effort: str | None = None
 
     def chat(self) -> Chat:
-        rendering = (self.add_generation_prompt, self.continue_final_message, self.chat_template_kwargs)
+        """This takes time by the size of the body, so it belongs off the event loop."""
         return Chat(
-            self.messages, *rendering, self.tools, self.tool_choice, self.parallel_tool_calls, self.reasoning_effort
+            messages=read_messages(self.messages),
+            toolbox=read_toolbox(self.tools, self.tool_choice, parallel=self.parallel_tool_calls),
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            variables=self.chat_template_kwargs,
+            reasoning_effort=checked_effort(self.reasoning_effort, "reasoning_effort"),
         )
 
 

@@ -24,7 +24,7 @@ async def tokenize(body: TokenizeBody, service: ServiceDependency, body_bytes: B
     service.check_model(body.model)
     require((body.prompt is None) == bool(body.messages), "Give either prompt or messages.", "prompt")
     tokenizer = service.encoder.required_tokenizer()
-    given = body.chat() if body.prompt is None else body.prompt
+    given = await service.off_loop(body.chat, body_bytes) if body.prompt is None else body.prompt
 
     def job() -> Response:
         tokens = service.encoder.encode(given, body.add_special_tokens).token_ids

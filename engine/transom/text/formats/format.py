@@ -13,7 +13,7 @@ from transom.text.tokenizer import Tokenizer
 from transom.text.tools import Json, Tool, Toolbox
 
 
-class Opening(enum.Enum):
+class ReplyStart(enum.Enum):
     """Where a prompt leaves the model."""
 
     MAY_THINK = enum.auto()
@@ -22,16 +22,19 @@ class Opening(enum.Enum):
     CONTINUING = enum.auto()  # inside the answer, where no thought can open
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Turn:
     """What is expected of the reply to one chat."""
 
-    format: "Format"
-    opening: Opening
+    format: "ChatFormat"
+    start: ReplyStart
     toolbox: Toolbox
+    end_text: str | None  # what ends it, where that is no one token
 
 
-class Format(ABC):
+class ChatFormat(ABC):
+    """One way to write calls and thoughts. It keeps token ids and no tokenizer, so that it is cheap to pickle."""
+
     stop_tokens: tuple[str, ...] = ()
     foreign_ids: Set[int] = frozenset()  # tokens that open a call which this format cannot read
 
@@ -56,7 +59,7 @@ class Format(ABC):
         return text
 
     @abstractmethod
-    def opening(self, prompt: str) -> Opening: ...
+    def reply_start(self, prompt: str) -> ReplyStart: ...
 
     @abstractmethod
     def parser(self, turn: Turn, has_answer_grammar: bool) -> Parser: ...
@@ -70,10 +73,13 @@ class Format(ABC):
 
 
 def template_message(message: Message) -> Json:
-    return {"role": message.role, "content": message.parts} | ({"name": message.name} if message.name else {})
+    entry: Json = {"role": message.role, "content": message.parts}
+    if message.name:
+        entry["name"] = message.name
+    return entry
 
 
-def reply_choice(toolbox: Toolbox, grammar: Grammar, calls: str, text_then_calls: str, text: str = "TEXT?") -> str:
+def reply_choice(toolbox: Toolbox, grammar: Grammar, *, calls: str, text_then_calls: str, text: str = "TEXT?") -> str:
     """What may follow a thought, from a format's own rules. A structured answer stands alone, as forced calls do."""
     if toolbox.required:
         return f"({calls})"

@@ -6,72 +6,122 @@ from typing import Any
 
 from transom.grammar.building import Grammar, literal
 from transom.grammar.gemma_notation import GemmaNotation
-from transom.text.declarations import declaration
-from transom.text.formats.format import Format, Opening, Turn, reply_choice, template_message
+from transom.text.declarations import declaration, noted, unplain
+from transom.text.formats.arguments import QUOTE_TOKEN, spelled_key
+from transom.text.formats.format import ChatFormat, ReplyStart, Turn, reply_choice, template_message
 from transom.text.formats.parser import Parser
 from transom.text.messages import Message
-from transom.text.tools import Json, Tool
+from transom.text.tools import Json, Tool, Toolbox
 
-_THOUGHT, _THOUGHT_END, _CALL, _CALL_END, _QUOTE = "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'
+_THOUGHT = "<|channel>"
+_THOUGHT_END = "<channel|>"
+_CALL = "<|tool_call>"
+_CALL_END = "<tool_call|>"
 _HEADING = "thought\n"
 # Templates put a message's text after its results and then close the turn, which leaves the model no turn to go on
 # in. So the text travels inside the first call's name, between two markers, and is moved to where the model wrote it.
 _CARRIED_TEXT = re.compile("({0}call:){0}(.*?){0}".format(re.escape(_CALL)), re.DOTALL)
+# Early templates skip a parameter whose name is also a keyword, such as `type`. So every name passes through them
+# with this, which no caller's text can hold. It starts with a space to keep the names in the same order.
+_NAME_SUFFIX = f" {_CALL_END}{_CALL_END}"
 
 
-class GemmaFormat(Format):
-    needed = (_THOUGHT, _THOUGHT_END, _CALL, _CALL_END, _QUOTE)
+class GemmaFormat(ChatFormat):
+    """Gemma 4's own notation, for every revision of its template."""
+
+    needed = (_THOUGHT, _THOUGHT_END, _CALL, _CALL_END, QUOTE_TOKEN)
     stop_tokens = ("<turn|>", "<|tool_response>")
 
     def conversation(self, messages: list[Message], tools: list[Tool]) -> tuple[list[Json], list[Json]]:
-        return [_template_message(message) for message in messages], [declaration(tool) for tool in tools]
+        entries = [_template_message(message) for message in messages]
+        return entries, [declaration(tool, _shown_properties) for tool in tools]
 
     def completed(self, text: str, variables: Mapping[str, Any]) -> str:
-        return _CARRIED_TEXT.sub(r"\2\1", text)
+        return _CARRIED_TEXT.sub(r"\2\1", text.replace(_NAME_SUFFIX, ""))
 
-    def opening(self, prompt: str) -> Opening:
+    def reply_start(self, prompt: str) -> ReplyStart:
         if prompt.endswith(_THOUGHT + _HEADING):
-            return Opening.THINKING
+            return ReplyStart.THINKING
         if prompt.endswith(_THOUGHT_END):
-            return Opening.CONTINUING
-        return Opening.MAY_THINK if "<|think|>" in prompt else Opening.ANSWERING
+            return ReplyStart.CONTINUING
+        return ReplyStart.MAY_THINK if "<|think|>" in prompt else ReplyStart.ANSWERING
 
     def parser(self, turn: Turn, has_answer_grammar: bool) -> Parser:
         return _GemmaParser(self.markers, turn)
 
     def reply_rule(self, turn: Turn, grammar: Grammar) -> str:
-        begin, end = f"{self._token(_THOUGHT)} {literal(_HEADING)}", self._token(_THOUGHT_END)
+        begin = f"{self._token(_THOUGHT)} {literal(_HEADING)}"
+        end = self._token(_THOUGHT_END)
         thought = {
-            Opening.MAY_THINK: f"({begin} TEXT? {end})?",
-            Opening.THINKING: f"TEXT? {end}",
-            Opening.ANSWERING: f"({begin} {end})?",  # the larger models write an empty one
-            Opening.CONTINUING: "",
-        }[turn.opening]
-        notation = GemmaNotation(grammar, self._token(_QUOTE))
+            ReplyStart.MAY_THINK: f"({begin} TEXT? {end})?",
+            ReplyStart.THINKING: f"TEXT? {end}",
+            ReplyStart.ANSWERING: f"({begin} {end})?",  # the larger models write an empty one
+            ReplyStart.CONTINUING: "",
+        }[turn.start]
+        calls = self._calls_rule(turn.toolbox, grammar)
+        answer = reply_choice(turn.toolbox, grammar, calls=calls, text_then_calls=f"TEXT? {calls}")
+        return f"{thought} {answer}"
+
+    def _calls_rule(self, toolbox: Toolbox, grammar: Grammar) -> str:
+        if not toolbox.allowed:
+            return ""
+        notation = GemmaNotation(grammar, self._token(QUOTE_TOKEN))
         each = " | ".join(
-            f"{literal(f'call:{tool.name}')} {notation.rule(grammar.arguments_schema(tool, turn.toolbox))}"
-            for tool in turn.toolbox.allowed
+            f"{literal(f'call:{tool.name}')} {notation.rule(grammar.arguments_schema(tool, toolbox))}"
+            for tool in toolbox.allowed
         )
-        calls = f"({self._token(_CALL)} ({each}) {self._token(_CALL_END)}){'+' * turn.toolbox.parallel}"
-        calls = grammar.rule(calls) if each else ""
-        return f"{thought} {reply_choice(turn.toolbox, grammar, calls, f'TEXT? {calls}')}"
+        call = f"({self._token(_CALL)} ({each}) {self._token(_CALL_END)})"
+        return grammar.rule(f"{call}+" if toolbox.parallel else call)
+
+
+def _shown_properties(properties: Json) -> Json:
+    return {spelled_key(str(name)) + _NAME_SUFFIX: _shown_parameter(each) for name, each in properties.items()}
+
+
+def _shown_parameter(schema: Json) -> Json:
+    """Templates show every parameter's description, but `enum`, `items` and `properties` only under one type each."""
+    shown = dict(schema)
+    unshown = unplain(schema)
+    if "$ref" in schema:
+        unshown["$ref"] = schema["$ref"]
+    for keyword, kind in (("enum", "string"), ("items", "array"), ("properties", "object")):
+        if keyword in schema and schema.get("type") != kind:
+            unshown[keyword] = shown.pop(keyword)
+    if unshown:
+        shown["description"] = noted(schema.get("description", ""), unshown)
+    if "properties" in shown:
+        shown["properties"] = _shown_properties(shown["properties"])
+    if "properties" in shown.get("items", ()):  # the other keywords of an array's items are all shown as they are
+        shown["items"] = shown["items"] | {"properties": _shown_properties(shown["items"]["properties"])}
+    return shown
 
 
 def _template_message(message: Message) -> Json:
-    entry = template_message(message) | ({"reasoning": message.reasoning} if message.reasoning else {})
+    entry = template_message(message)
+    if message.reasoning:
+        entry["reasoning"] = message.reasoning
     if not message.calls:
         return entry
-    functions: list[Json] = [{"name": call.name, "arguments": call.arguments} for call in message.calls]
+    functions = [{"name": call.name, "arguments": _with_spelled_keys(call.arguments)} for call in message.calls]
     functions[0]["name"] = f"{_CALL}{message.text.strip()}{_CALL}{functions[0]['name']}"
     # Every revision of the template reads results from here; the first knows no tool role.
     results = [{"name": call.name, "response": call.result} for call in message.calls if call.result is not None]
     return entry | {"content": [], "tool_calls": [{"function": each} for each in functions], "tool_responses": results}
 
 
+def _with_spelled_keys(value: Any) -> Any:
+    """Templates write a call's keys as they are, with no quotes."""
+    if isinstance(value, Mapping):
+        return {spelled_key(str(key)): _with_spelled_keys(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_with_spelled_keys(each) for each in value]
+    return value
+
+
 class _GemmaParser(Parser):
     def __init__(self, markers: Mapping[int, str], turn: Turn) -> None:
-        super().__init__(markers, turn.toolbox.parallel)
-        self.thinking = turn.opening is Opening.THINKING
+        super().__init__(markers, parallel=turn.toolbox.parallel)
+        self.thinking = turn.start is ReplyStart.THINKING
         self._heading: str | None = None  # of a thought or a call, until it is whole
         self._held_newline = ""  # the template adds one before the end of a thought
 
@@ -80,28 +130,29 @@ class _GemmaParser(Parser):
             text = self._after_heading(self._heading + text)
         if self.thinking:
             thought = self._held_newline + text
-            self._held_newline = "\n" * thought.endswith("\n")
+            self._held_newline = "\n" if thought.endswith("\n") else ""
             self.output.reasoning += thought.removesuffix("\n")
         else:
             self._say(self._read_arguments(text))
 
     def read_marker(self, marker: str) -> None:
-        if self._arguments and marker == _QUOTE:
+        if self._arguments and marker == QUOTE_TOKEN:
             self._write_arguments(self._arguments.read_quote_token())
-        elif marker == _QUOTE or (self._arguments and self._arguments.in_token_string):
+        elif marker == QUOTE_TOKEN or (self._arguments and self._arguments.in_token_string):
             self.read(marker)
         else:
             self.finish(cut_short=False)
-            self.thinking, self._held_newline = marker == _THOUGHT, ""
+            self.thinking = marker == _THOUGHT
+            self._held_newline = ""
             self._heading = "" if marker in (_THOUGHT, _CALL) else None
 
     def finish(self, cut_short: bool) -> None:
-        heading, self._heading = self._heading, None
-        if heading and not (cut_short or self.thinking):  # a call with no arguments, or no call at all
-            if bare := re.fullmatch(r"\s*call:(\S+)\s*", heading):
+        if self._heading and not (cut_short or self.thinking):  # a call with no arguments, or no call at all
+            if bare := re.fullmatch(r"\s*call:(\S+)\s*", self._heading):
                 self._begin_call(bare[1])
             else:
-                self._say(heading)
+                self._say(self._heading)
+        self._heading = None
         super().finish(cut_short)
 
     def _after_heading(self, text: str) -> str:

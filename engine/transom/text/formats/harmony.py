@@ -5,19 +5,26 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from transom.grammar.building import Grammar, literal
-from transom.text.declarations import declaration
-from transom.text.formats.format import Format, Opening, Turn, template_message
+from transom.text.declarations import declaration, noted, unplain
+from transom.text.formats.format import ChatFormat, ReplyStart, Turn, template_message
 from transom.text.formats.parser import Parser
 from transom.text.messages import Message
-from transom.text.tools import Json, Tool, to_json
+from transom.text.tools import Json, Tool, Toolbox, to_json
 
-_START, _CHANNEL, _CONSTRAIN, _MESSAGE, _END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
+_START = "<|start|>"
+_CHANNEL = "<|channel|>"
+_CONSTRAIN = "<|constrain|>"
+_MESSAGE = "<|message|>"
+_END = "<|end|>"
 _ASSISTANT = f"{_START}assistant"
 _EMPTY_THOUGHT = f"{_CHANNEL}analysis{_MESSAGE}{_END}{_ASSISTANT}"
+_SCALARS = ("string", "number", "integer", "boolean")
 _EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # the model knows three
 
 
-class HarmonyFormat(Format):
+class HarmonyFormat(ChatFormat):
+    """OpenAI's Harmony, in which calls are JSON and tools are declared in TypeScript."""
+
     needed = (_START, _CHANNEL, _CONSTRAIN, _MESSAGE, _END)
     stop_tokens = ("<|return|>", "<|call|>")
 
@@ -26,39 +33,88 @@ class HarmonyFormat(Format):
 
     def conversation(self, messages: list[Message], tools: list[Tool]) -> tuple[list[Json], list[Json]]:
         entries = [entry for message in messages for entry in _template_messages(message)]
-        return entries, [declaration(tool) for tool in tools]
+        return entries, [declaration(tool, _shown_properties) for tool in tools]
 
     def shown_result(self, result: str) -> str:
         return to_json(result)
 
     def completed(self, text: str, variables: Mapping[str, Any]) -> str:
         """The model has no switch for thinking, so it is shown a thought that is already over."""
-        return text + _EMPTY_THOUGHT * (variables.get("enable_thinking") is False and text.endswith(_ASSISTANT))
+        if variables.get("enable_thinking") is False and text.endswith(_ASSISTANT):
+            return text + _EMPTY_THOUGHT
+        return text
 
-    def opening(self, prompt: str) -> Opening:
-        return Opening.ANSWERING if prompt.endswith(_EMPTY_THOUGHT) else Opening.MAY_THINK
+    def reply_start(self, prompt: str) -> ReplyStart:
+        return ReplyStart.ANSWERING if prompt.endswith(_EMPTY_THOUGHT) else ReplyStart.MAY_THINK
 
     def parser(self, turn: Turn, has_answer_grammar: bool) -> Parser:
         return _HarmonyParser(self.markers, turn)
 
     def reply_rule(self, turn: Turn, grammar: Grammar) -> str:
         """One call at most: the model ends its turn with each."""
-        toolbox, answer = turn.toolbox, grammar.answer or "TEXT?"
-        channel, message, constrain = self._token(_CHANNEL), self._token(_MESSAGE), self._token(_CONSTRAIN)
+        toolbox = turn.toolbox
+        channel = self._token(_CHANNEL)
+        message = self._token(_MESSAGE)
         next_message = f'{self._token(_END)} {self._token(_START)} "assistant"'
-        calls = []
-        for tool in toolbox.allowed:
-            to = f" to=functions.{tool.name}"
-            header = f'{channel} {literal(f"commentary{to} ")} | {literal(to)} {channel} "commentary "'
-            arguments = grammar.json_rule(grammar.arguments_schema(tool, toolbox))
-            calls.append(f'({header}) {constrain}? "json" {message} {arguments}')
-        if turn.opening is Opening.CONTINUING:
-            return f"TEXT? {next_message} ({' | '.join(calls)})" if toolbox.required else answer
-        if calls and not (toolbox.required or grammar.answer):
-            calls = [f'({channel} "commentary" {message} TEXT? {next_message})? ({" | ".join(calls)})']
-        final = [] if toolbox.required else [f'{channel} ("final" | "final " {constrain} "json") {message} {answer}']
-        thought = f'({channel} "analysis" {message} TEXT? {next_message})?' * (turn.opening is Opening.MAY_THINK)
-        return f"{thought} ({' | '.join(calls + final)})"
+        answer = grammar.answer or "TEXT?"
+        call = " | ".join(self._call_rule(tool, toolbox, grammar) for tool in toolbox.allowed)
+        if turn.start is ReplyStart.CONTINUING:
+            return f"TEXT? {next_message} ({call})" if toolbox.required else answer
+        final = f'{channel} ("final" | "final " {self._token(_CONSTRAIN)} "json") {message} {answer}'
+        preamble = f'({channel} "commentary" {message} TEXT? {next_message})?'
+        if toolbox.required:
+            ending = f"({call})"
+        elif not call:
+            ending = final
+        elif grammar.answer:
+            ending = f"({call} | {final})"
+        else:
+            ending = f"({preamble} ({call}) | {final})"
+        if turn.start is ReplyStart.MAY_THINK:
+            return f'({channel} "analysis" {message} TEXT? {next_message})? {ending}'
+        return ending
+
+    def _call_rule(self, tool: Tool, toolbox: Toolbox, grammar: Grammar) -> str:
+        channel = self._token(_CHANNEL)
+        recipient = f" to=functions.{tool.name}"
+        header = f'{channel} {literal(f"commentary{recipient} ")} | {literal(recipient)} {channel} "commentary "'
+        arguments = grammar.json_rule(grammar.arguments_schema(tool, toolbox))
+        return f'({header}) {self._token(_CONSTRAIN)}? "json" {self._token(_MESSAGE)} {arguments}'
+
+
+def _shown_properties(properties: Json) -> Json:
+    return {name: _shown_parameter(each) for name, each in properties.items()}
+
+
+def _shown_parameter(schema: Json) -> Json:
+    """The template shows no description below a parameter's own, so that one takes all the notes."""
+    unshown = _unshown(schema)
+    description = unshown.pop("description", "")
+    shown = schema | {"description": noted(description, unshown)}
+    shown.pop("oneOf", None)  # it is in the notes, and the template fails on one whose default is no string
+    if schema.get("enum") and not isinstance(schema.get("default", ""), str):
+        shown["default"] = to_json(schema["default"])  # the template adds it to a string
+    return shown
+
+
+def _unshown(schema: Json) -> Json:
+    """What is missing from the TypeScript type that the template writes for a plain schema."""
+    kind = schema.get("type")
+    unshown = unplain(schema)
+    if schema.get("description"):
+        unshown["description"] = schema["description"]
+    if "enum" in schema and not (kind == "string" and all(isinstance(value, str) for value in schema["enum"])):
+        unshown["enum"] = schema["enum"]
+    items = schema.get("items")
+    # The items of an array lose their enum, and become `any` if their type is long.
+    if items and (kind != "array" or items.get("type") not in _SCALARS or "enum" in items or _unshown(items)):
+        unshown["items"] = items
+    properties = schema.get("properties", {})
+    if kind == "object":
+        properties = {name: rest for name, each in properties.items() if (rest := _unshown(each))}
+    if properties:
+        unshown["properties"] = properties
+    return unshown
 
 
 def _template_messages(message: Message) -> Iterator[Json]:
@@ -68,15 +124,17 @@ def _template_messages(message: Message) -> Iterator[Json]:
     thought = "\n\n".join(filter(None, (message.reasoning, message.text)))
     for index, call in enumerate(message.calls):
         entry = {"role": "assistant", "content": [], "tool_calls": [{"name": call.name, "arguments": call.arguments}]}
-        yield entry | ({"thinking": thought} if thought and not index else {})
+        if thought and index == 0:
+            entry["thinking"] = thought
+        yield entry
         if call.result is not None:
             yield {"role": "tool", "content": [call.result]}
 
 
 class _HarmonyParser(Parser):
     def __init__(self, markers: Mapping[int, str], turn: Turn) -> None:
-        super().__init__(markers, turn.toolbox.parallel)
-        self._header = None if turn.opening is Opening.CONTINUING else ""
+        super().__init__(markers, parallel=turn.toolbox.parallel)
+        self._header = None if turn.start is ReplyStart.CONTINUING else ""
         self._gaps = {False: "", True: ""}  # what will part the next text, or thought, from the one before
         self._written = False
 
@@ -84,7 +142,9 @@ class _HarmonyParser(Parser):
         if self._header is not None:
             self._header += text
         elif text := self._read_arguments(text):
-            text, self._gaps[self.thinking], self._written = self._gaps[self.thinking] + text, "", True
+            text = self._gaps[self.thinking] + text
+            self._gaps[self.thinking] = ""
+            self._written = True
             if self.thinking:
                 self.output.reasoning += text
             else:
@@ -92,7 +152,8 @@ class _HarmonyParser(Parser):
 
     def read_marker(self, marker: str) -> None:
         if marker == _MESSAGE and self._header is not None:
-            header, self._header = self._header, None
+            header = self._header
+            self._header = None
             if recipient := re.search(r"\bto=(?:functions\.)?(?!assistant\b)([^\s<]+)", header):
                 self._begin_call(recipient[1])
             else:
@@ -101,8 +162,11 @@ class _HarmonyParser(Parser):
             self._header += marker
         elif marker in (_END, _START, _CHANNEL):
             self._end_call()
-            self._gaps[self.thinking] += "\n\n" * self._written
-            self._header, self.thinking, self._written = marker, False, False
+            if self._written:
+                self._gaps[self.thinking] += "\n\n"
+            self._header = marker
+            self.thinking = False
+            self._written = False
 
     def finish(self, cut_short: bool) -> None:
         if self._header and "<|" not in self._header and not self._header.startswith(" to"):

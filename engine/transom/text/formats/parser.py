@@ -6,21 +6,27 @@ from collections.abc import Mapping
 from transom.text.formats.arguments import ArgumentReader
 from transom.text.output import Output, ToolCall
 
+_SURPLUS = "} \t\r\n"  # models lose count of their braces
+
 
 class Parser:
-    """Adds what it reads to `output`. This one finds only text.
+    """Reads one reply, and adds what it finds to `output`. This one finds only text.
 
     Markers are read by token id, so text that merely spells one stays text.
     """
 
-    def __init__(self, markers: Mapping[int, str] | None = None, parallel: bool = True) -> None:
+    def __init__(
+        self, markers: Mapping[int, str] | None = None, *, parallel: bool = True, end_text: str | None = None
+    ) -> None:
         self.markers = markers or {}
+        self.end_text = end_text  # ends the answer, where the template's end of a turn is no one token
         self.output = Output()
         self.thinking = False
         self.calls = 0
         self.complete = False  # the one call that was allowed has been read
         self._parallel = parallel
         self._arguments: ArgumentReader | None = None  # while inside a call's
+        self._after_arguments = False  # they are whole, but their call is still open
         self._between_parts = False
 
     def read(self, text: str) -> None:
@@ -35,9 +41,11 @@ class Parser:
             self._end_call()
 
     def _say(self, text: str) -> None:
-        text = text.lstrip() if self._between_parts else text
-        self._between_parts = self._between_parts and not text
-        self.output.text += "" if self.complete else text
+        if self._between_parts:
+            text = text.lstrip()
+            self._between_parts = not text
+        if not self.complete:
+            self.output.text += text
 
     def _begin_call(self, name: str) -> None:
         self.output.tool_calls.append(ToolCall(self.calls, id=f"call_{secrets.token_hex(12)}", name=name))
@@ -45,14 +53,17 @@ class Parser:
         self._arguments = ArgumentReader()
 
     def _read_arguments(self, text: str) -> str:
-        """Return what follows them."""
-        if self._arguments is None:
-            return text
-        written, rest = self._arguments.read(text)
-        self._write_arguments(written)
-        if self._arguments.complete:
-            self._end_call()
-        return rest
+        """Return the text that is no part of a call."""
+        if self._arguments is not None:
+            written, text = self._arguments.read(text)
+            self._write_arguments(written)
+            if self._arguments.complete:
+                self._end_call()
+                self._after_arguments = True
+        if self._after_arguments:
+            text = text.lstrip(_SURPLUS)
+            self._after_arguments = not text
+        return text
 
     def _write_arguments(self, text: str) -> None:
         calls = self.output.tool_calls
@@ -62,8 +73,10 @@ class Parser:
             calls.append(ToolCall(self.calls - 1, text))
 
     def _end_call(self) -> None:
+        self._after_arguments = False
         if self._arguments is None:
             return
-        if not self._arguments.started:
-            self._write_arguments("{}")
-        self._arguments, self._between_parts, self.complete = None, True, not self._parallel
+        self._write_arguments(self._arguments.finish())
+        self._arguments = None
+        self._between_parts = True
+        self.complete = not self._parallel

@@ -7,13 +7,15 @@ import re
 from collections.abc import Iterator, Mapping
 
 from transom.grammar.building import Grammar, literal
-from transom.text.formats.format import Format, Opening, Turn, reply_choice, template_message
+from transom.text.formats.format import ChatFormat, ReplyStart, Turn, reply_choice, template_message
 from transom.text.formats.parser import Parser
 from transom.text.messages import Message, joined_parts
 from transom.text.tokenizer import THOUGHT_TAGS, Tokenizer
-from transom.text.tools import Json, Tool, arguments_object, to_json
+from transom.text.tools import Json, Tool, Toolbox, arguments_object, to_json
 
-_CALL, _CALL_END, _RESULT_END = "<tool_call>", "</tool_call>", "</tool_response>"
+_CALL = "<tool_call>"
+_CALL_END = "</tool_call>"
+_RESULT_END = "</tool_response>"
 _INSTRUCTIONS = f"""You can call these tools:
 %s
 
@@ -26,7 +28,9 @@ _HEADING = re.compile(r'\s*\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|par
 _LONGEST_HEADING = 512
 
 
-class PromptedFormat(Format):
+class PromptedFormat(ChatFormat):
+    """Calls for a model that has no notation of its own, or one that is not read here."""
+
     def __init__(self, tokenizer: Tokenizer, template: str) -> None:
         known = (tags for tags in THOUGHT_TAGS if None not in map(tokenizer.token_id, tags))
         self._tags: tuple[str, ...] = next((tags for tags in known if tags[1] in template), ())
@@ -46,52 +50,87 @@ class PromptedFormat(Format):
         """A result cannot close its own tag."""
         return result.replace(_RESULT_END, _RESULT_END.replace("/", "\\/"))
 
-    def opening(self, prompt: str) -> Opening:
+    def reply_start(self, prompt: str) -> ReplyStart:
         if not self._tags or prompt.rstrip().endswith(self._tags[1]):
-            return Opening.ANSWERING
-        return Opening.THINKING if prompt.rstrip().endswith(self._tags[0]) else Opening.MAY_THINK
+            return ReplyStart.ANSWERING
+        return ReplyStart.THINKING if prompt.rstrip().endswith(self._tags[0]) else ReplyStart.MAY_THINK
 
     def parser(self, turn: Turn, has_answer_grammar: bool) -> Parser:
+        end_text = None if has_answer_grammar else turn.end_text  # a grammar says itself where an answer ends
         if not (self._tags or turn.toolbox.allowed):
-            return Parser()
-        return _PromptedParser(self.markers, turn, self._tags, has_answer_grammar)
+            return Parser(end_text=end_text)
+        return _PromptedParser(
+            self.markers, turn, tags=self._tags, has_answer_grammar=has_answer_grammar, end_text=end_text
+        )
 
     def reply_rule(self, turn: Turn, grammar: Grammar) -> str:
-        toolbox, thought = turn.toolbox, ""
-        if turn.opening in (Opening.THINKING, Opening.MAY_THINK):
-            begin, end = map(self._token, self._tags)
-            thought = f"TEXT? {end}" if turn.opening is Opening.THINKING else f"({begin} TEXT? {end})?"
-        each = " | ".join(
-            literal(f'\n{{"name": "{tool.name}", "arguments": ')
-            + f" {grammar.json_rule(grammar.arguments_schema(tool, toolbox))}"
-            for tool in toolbox.allowed
+        after_tag = _rule_after_first_tag(turn.toolbox, grammar)
+        text = grammar.terminal(f"/(?s:.+)/ & ~/(?s:.*){_CALL}(?s:.*)/")
+        text_and_tag = grammar.rule(f"/(?s:.*){_CALL}/", "[lazy]")
+        answer = reply_choice(
+            turn.toolbox,
+            grammar,
+            calls=f"{literal(_CALL)} {after_tag}",
+            text_then_calls=f"{text_and_tag} {after_tag}",
+            text=f"{text}?",
         )
-        rest = grammar.rule(f"({each}) " + literal(f"}}\n{_CALL_END}")) if each else ""
-        if rest and toolbox.parallel:
-            rest += " (" + literal(f"\n{_CALL}") + f" {rest})*"
-        text = grammar.terminal(f"/(?s:.+)/ & ~/(?s:.*){_CALL}(?s:.*)/") + "?"
-        up_to_call = grammar.rule(f"/(?s:.*){_CALL}/", "[lazy]")
-        return f"{thought} {reply_choice(toolbox, grammar, f'{literal(_CALL)} {rest}', f'{up_to_call} {rest}', text)}"
+        return f"{self._thought_rule(turn.start)} {answer}"
+
+    def _thought_rule(self, start: ReplyStart) -> str:
+        if start not in (ReplyStart.THINKING, ReplyStart.MAY_THINK):
+            return ""
+        begin, end = map(self._token, self._tags)
+        return f"TEXT? {end}" if start is ReplyStart.THINKING else f"({begin} TEXT? {end})?"
 
     def _template_messages(self, message: Message) -> Iterator[Json]:
-        calls = [f"{_CALL}\n{to_json({'name': c.name, 'arguments': c.arguments})}\n{_CALL_END}" for c in message.calls]
-        text = ["\n".join(filter(None, (message.text, *calls)))]
-        yield template_message(message) | ({"content": text} if calls else {})
-        if results := [
+        entry = template_message(message)
+        if message.calls:
+            calls = [to_json({"name": call.name, "arguments": call.arguments}) for call in message.calls]
+            lines = [message.text, *(f"{_CALL}\n{call}\n{_CALL_END}" for call in calls)]
+            entry["content"] = ["\n".join(filter(None, lines))]
+        yield entry
+        results = [
             f"<tool_response name={to_json(call.name)}>\n{self.shown_result(call.result)}\n{_RESULT_END}"
             for call in message.calls
             if call.result is not None
-        ]:
+        ]
+        if results:
             yield {"role": "user", "content": ["\n".join(results)]}
 
 
+def _rule_after_first_tag(toolbox: Toolbox, grammar: Grammar) -> str:
+    """The rest of the first call, and any further calls."""
+    if not toolbox.allowed:
+        return ""
+    each = " | ".join(
+        literal(f'\n{{"name": "{tool.name}", "arguments": ')
+        + f" {grammar.json_rule(grammar.arguments_schema(tool, toolbox))}"
+        for tool in toolbox.allowed
+    )
+    closing = literal(f"}}\n{_CALL_END}")
+    body = grammar.rule(f"({each}) {closing}")
+    next_tag = literal(f"\n{_CALL}")
+    return f"{body} ({next_tag} {body})*" if toolbox.parallel else body
+
+
 class _PromptedParser(Parser):
-    def __init__(self, markers: Mapping[int, str], turn: Turn, tags: tuple[str, ...], has_answer_grammar: bool) -> None:
-        super().__init__(markers, turn.toolbox.parallel)
-        self.thinking = turn.opening is Opening.THINKING
-        self._tags, self._has_answer_grammar = tags, has_answer_grammar
-        self._finds_calls, self._expects_call = bool(turn.toolbox.allowed), turn.toolbox.required
-        self._held = self._opener = ""  # the opener is a call's tag, with the space before it
+    def __init__(
+        self,
+        markers: Mapping[int, str],
+        turn: Turn,
+        *,
+        tags: tuple[str, ...],
+        has_answer_grammar: bool,
+        end_text: str | None,
+    ) -> None:
+        super().__init__(markers, parallel=turn.toolbox.parallel, end_text=end_text)
+        self.thinking = turn.start is ReplyStart.THINKING
+        self._tags = tags
+        self._has_answer_grammar = has_answer_grammar
+        self._finds_calls = bool(turn.toolbox.allowed)
+        self._expects_call = turn.toolbox.required
+        self._held = ""
+        self._opener = ""  # a call's tag, with the space before it
         self._state = self._in_text
 
     def read(self, text: str) -> None:
@@ -119,22 +158,31 @@ class _PromptedParser(Parser):
     # Each state reads what it can of the held text, and says whether another should look at the rest.
 
     def _in_text(self) -> bool:
-        text, tag, rest = self._held.partition(_CALL) if self._finds_calls else (self._held, "", "")
-        if not tag and self._finds_calls:
-            start = text.rfind("<")
-            text = text[:start] if start >= 0 and _CALL.startswith(text[start:]) else text
+        text, tag, rest = self._held.partition(_CALL)
+        start = text.rfind("<")
+        if not tag and start >= 0 and _CALL.startswith(text[start:]):
+            text = text[:start]
         if text.strip() and self._has_answer_grammar:  # a structured answer has begun, so all the rest is its text
-            self._finds_calls, text, tag = False, self._held, ""
-        said = text.rstrip() if self._finds_calls else text  # space before a call is no part of the answer
+            self._finds_calls = False
+        if not self._finds_calls:
+            self._say(self._held)
+            self._held = ""
+            return False
+        said = text.rstrip()  # space before a call is no part of the answer
         self._say(said)
+        if not tag:
+            self._held = self._held[len(said) :]
+            return False
         self._opener = text[len(said) :] + tag
-        self._held, self._state = (rest, self._in_heading) if tag else (self._held[len(said) :], self._in_text)
-        return bool(tag)
+        self._held = rest
+        self._state = self._in_heading
+        return True
 
     def _in_heading(self) -> bool:
         if heading := _HEADING.match(self._held, endpos=_LONGEST_HEADING):
             self._begin_call(heading[1])
-            self._held, self._state = self._held[heading.end() :], self._in_arguments
+            self._held = self._held[heading.end() :]
+            self._state = self._in_arguments
         elif self._held.lstrip()[:1] not in ("", "{"):  # the tag was only mentioned
             self._say(self._opener)
             self._state = self._in_text
@@ -146,15 +194,15 @@ class _PromptedParser(Parser):
 
     def _in_arguments(self) -> bool:
         self._held = self._read_arguments(self._held)
-        if self._arguments is None:
-            self._state = self._after_arguments
-        return self._arguments is None
+        if self._held:  # they are whole, and so is the object around them
+            self._state = self._at_closing_tag
+        return bool(self._held)
 
-    def _after_arguments(self) -> bool:
-        self._held = self._held.lstrip("} \t\r\n")
+    def _at_closing_tag(self) -> bool:
         if _CALL_END.startswith(self._held):
             return False
-        self._held, self._state = self._held.removeprefix(_CALL_END), self._in_text
+        self._held = self._held.removeprefix(_CALL_END)
+        self._state = self._in_text
         return True
 
     def _read_whole_call(self, body: str, closing_tag: str) -> None:
