@@ -1,12 +1,19 @@
 groups:
   - name: transom
     rules:
+      # A job with no ready pod may have no targets, and so no `up` to be 0. One seen in the last hour is named; after
+      # that, the alert stays only if no job is left at all.
       - alert: TransomDown
-        expr: max by (namespace, job) (up{job=~".*transom.*"}) == 0
+        expr: |
+          (
+            max by (namespace, job) (max_over_time(up{job=~".*transom.*"}[1h]))
+            unless max by (namespace, job) (up{job=~".*transom.*"}) == 1
+          )
+          or absent_over_time(up{job=~".*transom.*"}[1h])
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: No replica of {{ $labels.job }} answers.
+          summary: No replica of {{ or $labels.job "Transom" }} answers.
 
       # The port is closed while a model loads, so one replica gets longer.
       - alert: TransomReplicaDown

@@ -23,6 +23,31 @@ tests:
           - exp_labels: {severity: warning, job: transom, instance: a}
             exp_annotations: {summary: a has not answered for 30 minutes.}
 
+  - name: never a target
+    interval: 1m
+    input_series:
+      - {series: 'up{job="other", instance="c"}', values: 1x5}
+    alert_rule_test:
+      - alertname: TransomDown
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: No replica of Transom answers.}
+
+  - name: one release of two loses its targets
+    interval: 1m
+    input_series:
+      - {series: 'up{namespace="a", job="transom", instance="a"}', values: 1x4 stale}
+      - {series: 'up{namespace="b", job="transom", instance="b"}', values: 1x70}
+    alert_rule_test:
+      - {alertname: TransomDown, eval_time: 6m}
+      - alertname: TransomDown
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: a, job: transom}
+            exp_annotations: {summary: No replica of transom answers.}
+      - {alertname: TransomDown, eval_time: 70m}
+
   - name: restarts
     interval: 1m
     input_series:
