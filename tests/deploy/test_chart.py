@@ -50,6 +50,11 @@ def test_objects_follow_the_schemas(tmp_path):
         ({"keda.enabled": "true"}, "Set keda.prometheusUrl"),
         ({"args": "{--shutdown-timeout=90}"}, "The chart sets --shutdown-timeout"),
         (KEDA | {"keda.minReplicas": 0}, "at least 1"),
+        ({"router.args": "{--retry-max-retries=1}"}, "remove router.args"),
+        ({"router.image": "vllm/vllm-router:v0.1.17"}, "now HAProxy"),
+        ({"router.policy": "consistent_hash"}, "must be one of cache_aware"),
+        ({"replicas": 65}, "Raise router.maxReplicas"),
+        (KEDA | {"keda.maxReplicas": 65}, "Raise router.maxReplicas"),
     ],
 )
 def test_refusals(values, message):
@@ -80,6 +85,25 @@ def test_the_pod_agrees_with_the_image():
         assert re.search(rf"{variable}=(\S+)", dockerfile).group(1).startswith(mounts)
 
 
+def test_the_router_has_one_port_and_no_credentials():
+    name = "chat-transom-router"
+    objects = render({"apiKey.value": "secret"})
+    config = objects["ConfigMap", name]["data"]["haproxy.cfg"]
+    router = container(objects, name)
+    (port,) = router["ports"]
+    assert re.findall(r"^\s*(?:bind|stats|peers?)\b.*", config, re.M) == ['  bind "${LISTEN}"']
+    assert router["env"] == [{"name": "LISTEN", "value": f":{port['containerPort']}"}]
+    assert pod(objects, name)["spec"]["automountServiceAccountToken"] is False
+
+
+def test_the_router_restarts_for_its_own_settings_only():
+    def router_pod(values):
+        return pod(render(values), "chat-transom-router")
+
+    assert router_pod({"router.imbalance": 4}) != router_pod({})
+    assert router_pod({"replicas": 5, "model": "other"}) == router_pod({})
+
+
 def test_secrets():
     assert not container(render())["env"]
     objects = render(EVERYTHING)
@@ -93,8 +117,7 @@ def test_selectors_pick_the_right_pods():
     for values, front in ((NO_ROUTER, "chat-transom"), (KEDA, "chat-transom-router")):
         objects = render(values)
         assert selected(objects, objects["Service", "chat-transom"]["spec"]["selector"]) == [front]
-    flags = container(objects, front)["args"]
-    assert selected(objects, dict(flag.split("=") for flag in flags if flag.startswith("app."))) == ["chat-transom"]
+    assert selected(objects, objects["Service", "chat-transom-discovery"]["spec"]["selector"]) == ["chat-transom"]
     (job,) = selected(objects, objects["ServiceMonitor", "chat-transom"]["spec"]["selector"]["matchLabels"], "Service")
     assert selected(objects, objects["Service", job]["spec"]["selector"]) == ["chat-transom"]
     for trigger in objects["ScaledObject", "chat-transom"]["spec"]["triggers"]:

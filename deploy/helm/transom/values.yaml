@@ -30,7 +30,7 @@ sharedMemory: 1Gi
 # How long a replica may take to download and load the model.
 startupSeconds: 1800
 drain:
-  # A pod that is being removed goes on taking requests for this long, while the router and Services drop it.
+  # A pod that is being removed goes on taking requests for this long, while Services drop it.
   delaySeconds: 5
   # Then running requests get this long: --shutdown-timeout.
   timeoutSeconds: 25
@@ -42,13 +42,16 @@ service: {type: ClusterIP, port: 8000}
 
 router:
   enabled: true
-  image: vllm/vllm-router:v0.1.17
+  image: haproxy:3.2
+  # cache_aware keeps a conversation on one replica. round_robin, random and power_of_two do not.
   policy: cache_aware
-  # How many more requests one replica may hold than another before load counts for more than cache. Chats that share a
-  # long system prompt all go to one replica until then.
+  # A conversation moves when its replica holds over this many requests more than the mean of the others.
   imbalance: 8
-  # More flags of vllm-router.
-  args: []
+  # The most replicas that it can use, counting those that a rollout adds.
+  maxReplicas: 64
+  # It finds them in DNS: under this domain, and from this ADDRESS:PORT if not from the pod's own name server.
+  clusterDomain: cluster.local
+  nameserver: ""
   resources:
     requests: {cpu: 250m, memory: 512Mi}
 

@@ -1,6 +1,13 @@
 {{- if .Values.router.enabled }}
 {{- $name := printf "%s-router" (include "transom.name" .) }}
 {{- $labels := include "transom.labels" (list . "router") }}
+{{- if or .Values.router.args (contains "vllm-router" .Values.router.image) }}
+{{- fail "The router is now HAProxy: remove router.args and any vllm-router image, and upgrade without --reuse-values." }}
+{{- end }}
+{{- if gt (.Values.keda.enabled | ternary .Values.keda.maxReplicas .Values.replicas | int) (int .Values.router.maxReplicas) }}
+{{- fail "Raise router.maxReplicas: the router would leave some replicas idle." }}
+{{- end }}
+{{- $config := include "transom.haproxy" . }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -14,8 +21,11 @@ spec:
   template:
     metadata:
       labels: {{- $labels | nindent 8 }}
+      annotations:
+        # HAProxy reads its configuration only when it starts.
+        checksum/config: {{ sha256sum $config }}
     spec:
-      serviceAccountName: {{ $name }}
+      automountServiceAccountToken: false
       enableServiceLinks: false
       terminationGracePeriodSeconds: {{ include "transom.gracePeriod" . }}
       securityContext: {{- toYaml .Values.podSecurityContext | nindent 8 }}
@@ -25,33 +35,19 @@ spec:
       containers:
         - name: router
           image: {{ .Values.router.image | quote }}
-          command: [vllm-router]
-          args:
-            - --host=0.0.0.0
-            - --port=8000
-            - --policy={{ .Values.router.policy }}
-            - --balance-abs-threshold={{ .Values.router.imbalance }}
-            - --service-discovery
-            - --service-discovery-namespace={{ .Release.Namespace }}
-            - --service-discovery-port=8000
-            - --selector
-            {{- range $label, $value := include "transom.selector" (list . "server") | fromYaml }}
-            - {{ $label }}={{ $value }}
-            {{- end }}
-            # The default, a minute, would keep a restarted replica idle for two.
-            - --health-check-interval-secs=5
-            {{- range .Values.router.args }}
-            - {{ kindIs "float64" . | ternary (toJson .) (toString .) | quote }}
-            {{- end }}
+          command: [haproxy, -db, -f, /etc/haproxy/haproxy.cfg]
+          env:
+            - name: LISTEN
+              value: ":8000"
           ports:
             - {name: http, containerPort: 8000}
           # Ready once it has a healthy replica.
           readinessProbe:
-            httpGet: {path: /readiness, port: http}
+            httpGet: {path: /health, port: http}
             periodSeconds: 5
             timeoutSeconds: 5
           livenessProbe:
-            httpGet: {path: /liveness, port: http}
+            tcpSocket: {port: http}
             periodSeconds: 10
             timeoutSeconds: 5
           lifecycle:
@@ -60,30 +56,32 @@ spec:
                 command: [sleep, {{ .Values.drain.delaySeconds | quote }}]
           resources: {{- toYaml .Values.router.resources | nindent 12 }}
           securityContext: {{- include "transom.containerSecurity" . | nindent 12 }}
+          volumeMounts:
+            - {name: config, mountPath: /etc/haproxy, readOnly: true}
+      volumes:
+        - name: config
+          configMap:
+            name: {{ $name }}
 ---
 apiVersion: v1
-kind: ServiceAccount
+kind: ConfigMap
 metadata:
   name: {{ $name }}
   labels: {{- $labels | nindent 4 }}
+data:
+  haproxy.cfg: | {{- $config | nindent 4 }}
 ---
-# The router finds replicas by watching the namespace's pods.
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
+# The router finds replicas by this name. It lists those that are still loading too: DNS answers are cached, so in a
+# rollout the old replica could otherwise be gone before the router hears of the new one.
+apiVersion: v1
+kind: Service
 metadata:
-  name: {{ $name }}
+  name: {{ include "transom.name" . }}-discovery
   labels: {{- $labels | nindent 4 }}
-rules:
-  - apiGroups: [""]
-    resources: [pods]
-    verbs: [list, watch]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  name: {{ $name }}
-  labels: {{- $labels | nindent 4 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }} }
-subjects:
-  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace | quote }} }
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector: {{- include "transom.selector" (list . "server") | nindent 4 }}
+  ports:
+    - {name: http, port: 8000, targetPort: http}
 {{- end }}
