@@ -1,11 +1,13 @@
 """What the model is shown of a tool's schema, and what a grammar makes of its references and keys."""
 
 import json
+import random
 
 import pytest
 
 import dialogues
-from dialogues import GEMMA4, REAL, calling, chat_of, tool, user, written_by_the_template
+from dialogues import GEMMA4, REAL, allowed, calling, calls_in, chat_of, play, tool, user, written_by_the_template
+from transom.text.declarations import UNPLAIN_KEYWORDS
 
 ASK = [user("Tide?")]
 NATIVE = [*GEMMA4, "gptoss"]
@@ -54,6 +56,12 @@ def test_a_reference_is_shown_as_its_target_would_be(side, template):
         assert shown(side, {"b": {"$ref": reference}}, **keywords) == expected, reference
     assert shown(side, {"a": TARGET, "b": {"$ref": "#/properties/a"}}) == shown(side, {"a": TARGET, "b": TARGET})
     assert shown(side, {"a": TARGET, "b": {"$ref": "#"}}).count("Brest") == 2
+
+
+def test_a_tangle_of_references_hides_no_other_parameter(side):
+    tangle = {name: {"properties": {other: {"$ref": f"#/$defs/{other}"} for other in "uvwxyz"}} for name in "uvwxyz"}
+    properties = {"a": {"$ref": "#/$defs/u"}, "b": {"$ref": "#/$defs/B"}}
+    assert "Brest" in shown(side("gemma4"), properties, **{"$defs": tangle | {"B": TARGET}})
 
 
 @pytest.mark.parametrize("reference", ["#/nowhere", "#/required/0", "#/required/9", "#no", "http://[", "", 5, []])
@@ -137,3 +145,44 @@ def test_an_enum_is_shown_whatever_its_type_and_place(side, template, leaf, word
     prompts.append(shown(side(template), {}, anyOf=[record, TARGET], **definitions))
     for prompt in prompts:
         assert all(word in prompt for word in words), prompt
+
+
+def test_any_walk_through_an_object_with_free_keys_is_json(side):
+    side = side("gemma4")
+    rng = random.Random(0)
+    tools = function({"a": {"type": "object", "additionalProperties": {"type": "integer"}}}, required=["a"])
+    chat = chat_of(ASK, tools=tools, tool_choice="required", parallel_tool_calls=False)
+    awkward = side.tokens('{ [ 1 \x1c ] " , } ::: <|"|>')
+    maps = []
+    for _ in range(100):
+        reply = side.reply(chat)
+        constraint = side.constraint(reply)
+        tokens = []
+        while not constraint.finished:
+            bits = allowed(constraint.masks([])[0])
+            tokens.append(int(rng.choice([token for token in awkward if bits[token]] or bits.nonzero()[0])))
+            constraint.accept(tokens[-1])
+        ((_, arguments),) = calls_in(play(reply, tokens))
+        maps.append(arguments["a"])
+    assert all(isinstance(value, int) for each in maps for value in each.values())
+    assert any(":" in key and "{" in key for each in maps for key in each)
+
+
+def malformed_schema(rng, depth=0):
+    if depth > 3 or rng.random() < 0.3:
+        return rng.choice(
+            [None, True, 5, "object", "array", "null", "#", "#/properties/a", "#a", [], ["string", 5], {}]
+        )
+    if rng.random() < 0.2:
+        return [malformed_schema(rng, depth + 1) for _ in range(2)]
+    keywords = [*UNPLAIN_KEYWORDS, "allOf", "$ref", "$id", "$anchor", "type", "enum", "const", "default", "a"]
+    keywords += ["properties", "items", "required", "description", "nullable"]
+    return {keyword: malformed_schema(rng, depth + 1) for keyword in rng.sample(keywords, 4)}
+
+
+@pytest.mark.parametrize("template", ["gemma4_v2", "gemma4_v10", "gptoss"])
+def test_no_schema_is_too_malformed_to_show(side, template):
+    rng = random.Random(0)
+    for _ in range(500):
+        schema = malformed_schema(rng)
+        assert "harbour" in shown(side(template), {"a": schema, "b": TARGET}), schema

@@ -1,6 +1,7 @@
 """Tool calls and thoughts, into prompts and out of replies, with real templates."""
 
 import json
+import pickle
 import random
 
 import jsonschema
@@ -131,6 +132,11 @@ def test_markers_in_what_a_caller_sends_stay_text(side, template):
         return [token for token in tokens if token in side.tokenizer.special_ids]
 
     assert markers("".join(dialogues.MARKERS) + "<end_of_turn>") == markers("x")
+
+
+@pytest.mark.parametrize("template", ["gemma4", "gptoss", "qwen3"])
+def test_a_turn_is_small_enough_to_send_to_another_process(side, template):
+    assert len(pickle.dumps(side(template).encoder.encode(chat_of(ASK, tools=TOOLS)).turn)) < 2000
 
 
 def test_a_result_cannot_close_its_own_tag(side):

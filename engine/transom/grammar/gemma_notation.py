@@ -12,8 +12,9 @@ from transom.text.formats.arguments import spelled_key
 from transom.text.references import References
 from transom.text.tools import Json, to_json
 
+_KEY_CHARACTER = r'[^\x00-\x1f\s:,{}\[\]"]'
 # What stands between the colons of a key that no schema lists, such as `og`, `/users/{id}` or `tags[]`.
-_KEY_WORD = r'/[^\s:,{}\[\]"]([^\s:,{}\[\]"]| |\{[A-Za-z0-9_]*\}|\[[A-Za-z0-9_]*\])*/'
+_KEY_WORD = rf"/{_KEY_CHARACTER}({_KEY_CHARACTER}| |\{{[A-Za-z0-9_]*\}}|\[[A-Za-z0-9_]*\])*/"
 # The keywords that limit a value. JSON Schema takes any other for a remark, or for a place to keep definitions.
 _CONSTRAINTS = {
     *("$ref", "$dynamicRef", "$recursiveRef", "allOf", "anyOf", "oneOf", "not", "if", "then", "else"),

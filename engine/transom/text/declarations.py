@@ -18,7 +18,7 @@ _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", 
 _KEYWORD_TYPES: dict[str, Any] = {"enum": list, "required": list, "description": str, "type": str | list}
 _BOOKKEEPING = ("$ref", "$defs", "definitions", "$id", "$anchor", "$dynamicAnchor")
 _MAX_DEPTH = 32
-_GROWTH = 8  # references can multiply a schema's size, so only this many times its own size is copied in
+_GROWTH = 8  # references can multiply a schema's size, so copies are allowed this many times its own size
 
 
 def declaration(tool: Tool, shown_properties: Callable[[Json], Json]) -> Json:
@@ -46,8 +46,10 @@ class _Simplifier:
 
     def __init__(self, root: Json) -> None:
         self._references = References(root)
-        self._allowance = _GROWTH * len(to_json(root))
-        self._inside: set[int] = set()  # the identities of the targets that are being filled in
+        # First uses have their own, so that one parameter's tangle of references cannot hide another's simple one.
+        self._allowances = dict.fromkeys(("first", "again"), _GROWTH * len(to_json(root)))
+        self._used: set[int] = set()  # the identities of the targets that have been copied
+        self._inside: set[int] = set()  # and of those that are being copied now
 
     def plain(self, schema: Any, depth: int) -> Json:
         if not isinstance(schema, Mapping) or depth > _MAX_DEPTH:
@@ -64,14 +66,22 @@ class _Simplifier:
             target = self._references.target(chain[-1])
             if isinstance(target, bool):
                 break
-            if target is None or id(target) in self._inside or self._allowance <= 0:
+            if target is None or id(target) in self._inside or not self._afford(target):
                 kind = target.get("type") if target else None
                 is_named = kind in _TYPE_NAMES.values()
                 return chain, {"type": kind if is_named else "object", "$ref": chain[-1]["$ref"]}
-            self._allowance -= len(to_json(_without_bookkeeping(target))) + len(str(target.get("$ref", "")))
             self._inside.add(id(target))
             chain.append(target)
         return chain, {}
+
+    def _afford(self, target: Mapping[str, Any]) -> bool:
+        """Pay for one copy, unless too much has been copied already."""
+        use = "again" if id(target) in self._used else "first"
+        if self._allowances[use] <= 0:
+            return False
+        self._allowances[use] -= len(to_json(_without_bookkeeping(target))) + len(str(target.get("$ref", "")))
+        self._used.add(id(target))
+        return True
 
     def _layers(self, schema: Mapping[str, Any], depth: int) -> list[Json]:
         """Plain schemas that all hold of the value, with the one whose keywords win last."""
