@@ -40,9 +40,10 @@ def _gemma3(tower: Config, text_width: int, image_tokens: int) -> TowerSizes:
     block = hidden * (4 * hidden + 2 * mlp)
     others = [hidden * 3 * patch_size**2, hidden * patches, hidden * text_width]
     pooling_head = block if tower.flag("vision_use_head", True) else 0
+    position_ids = 2 * patches  # each is as wide as two floats
     return TowerSizes(
         block_parameters=tower.count("num_hidden_layers", 12) * block,
-        other_parameters=sum(others) + pooling_head,
+        other_parameters=sum(others) + pooling_head + position_ids,
         largest_tensor=max(hidden * mlp, *others),
         activations=patches * _patch_activations(hidden, mlp, patch_size),
     )
