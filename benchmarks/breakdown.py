@@ -25,7 +25,7 @@ def timed_kernels(spent: dict[str, float], spec: ModelSpec) -> Iterator[None]:
         def run(*args: Any) -> None:
             started = time.perf_counter()
             kernel(*args)
-            elapsed, kind = time.perf_counter() - started, spec.layers[calls[part] % len(spec.layers)].table
+            elapsed, kind = time.perf_counter() - started, spec.layers[calls[part] % len(spec.layers)].cache.name
             spent[part.format(kind)] += elapsed
             calls[part] += 1
 

@@ -17,7 +17,7 @@ import torch
 from transom import LLM
 from transom.loading.checkpoint import built_in_shapes
 from transom.models.spec import ModelSpec
-from transom.request import Decoding, Request
+from transom.request import Decoding, Generate, Request
 from transom.runner.inputs import idle_inputs
 
 _GEMMA = Decoding(top_k=64, top_p=0.95)
@@ -78,7 +78,7 @@ def prefill(llm: LLM, case: Case) -> None:
     chance = random.Random(str(case))
     for stream in range(case.streams):
         prompt = array("i", [2, *chance.choices(range(1000, 30_000), k=case.context - 1)])
-        llm.engine.add(Request(stream, prompt, 500, case.decoding, seed=stream))
+        llm.engine.add(Request(stream, prompt, Generate(500, case.decoding, seed=stream)))
     while len({event.request_id for event in llm.engine.step()}) < case.streams:
         pass
 
@@ -115,7 +115,7 @@ def skipping_gain(llm: LLM) -> float:
     """How much faster a 512-token chunk is when rows that need no logits stop early."""
     model = llm.engine.loaded.model
     every_row = idle_inputs([512], dict.fromkeys(model.last_owners, 1), llm.engine.info.capacity.pages, False)
-    last_row = replace(every_row, logit_counts=[1])
+    last_row = replace(every_row, output_counts=[1])
     return seconds(lambda: model.forward(every_row)) / seconds(lambda: model.forward(last_row))
 
 

@@ -4,10 +4,10 @@ import dataclasses
 import functools
 import itertools
 import json
+import math
 import os
 import string
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,8 +15,9 @@ from tokenizers import AddedToken
 
 import tiny
 from transom import SamplingParams
-from transom.admission import Admission
-from transom.grammar.constraint import Constraints
+from transom.admission import RequestBuilder
+from transom.claims import Claim
+from transom.grammar.constraints import Constraints
 from transom.loading.checkpoint import open_checkpoint
 from transom.options import EngineOptions
 from transom.prompts import PromptEncoder
@@ -99,19 +100,32 @@ class TextSide:
         self.tokenizer = self.encoder.tokenizer
         capacity = filled_capacity(empty_capacity(checkpoint.spec, options, CPU), options.kv_cache_memory_bytes)
         self.info = EngineInfo(capacity, self.tokenizer.size, 0)
-        self.admission = Admission(self.checkpoint, self.encoder, self.info)
+        self.requests = RequestBuilder(self.checkpoint, self.encoder, self.info)
+        self._constraints = Constraints(functools.partial(self.encoder.spellings, self.tokenizer.size))
 
     def prompt(self, chat):
         return self.tokenizer.decode(self.encoder.encode(chat).token_ids)
 
     def reply(self, chat, **params):
-        return self.admission.replies(self.encoder.encode(chat), SamplingParams(**params))[0]
+        params, claim = SamplingParams(**params), Claim()
+        prompt = self.requests.checked(self.encoder.encode(chat), params, claim)
+        return self.requests.replies([prompt], params, claim)[0]
 
     def tokens(self, text):
         return self.tokenizer.encode(text, add_bos=False)[0]
 
     def constraint(self, reply):
-        return _constraints(self.checkpoint.path, self.tokenizer.size).start(reply.request).result()
+        """On its own, outside any step, so it never runs out of budget."""
+        self._constraints.add(reply.request)
+        try:
+            while not list(self._constraints.begin_step(idle=True)):
+                pass
+            self._constraints.start(reply.request)
+            constraint = self._constraints.of(reply.request)
+        finally:
+            self._constraints.remove(reply.request.id)
+        constraint._budget._left = math.inf
+        return constraint
 
     def recut(self, tokens, rng):
         """The same text, with some tokens spelled out in bytes."""
@@ -130,7 +144,7 @@ class TextSide:
         constraint, tokens = self.constraint(reply), []
         closers = [*self.tokenizer.marker_ids, *self.tokens('"]},')]
         while not constraint.finished and len(tokens) < limit:
-            bits = allowed(constraint.masks([])[0])
+            bits = allowed(constraint)
             closing = [token for token in closers if bits[token]]
             tokens.append(int(rng.choice(closing if closing and rng.random() < 0.4 else np.flatnonzero(bits))))
             constraint.accept(tokens[-1])
@@ -163,13 +177,20 @@ def written_by_the_template(side, chat, message):
     return [*rest[:end], tiny.IDS["<eos>"]]
 
 
-@functools.cache
-def _constraints(path, vocab_size):
-    return Constraints(SimpleNamespace(path=path), vocab_size)
+def allowed(constraint):
+    """A flag for each token that may come next."""
+    if not constraint.masks:
+        constraint.compute_mask()
+    return np.unpackbits(constraint.masks[0].view(np.uint8), bitorder="little")
 
 
-def allowed(mask):
-    return np.unpackbits(mask.view(np.uint8), bitorder="little")
+def follow(constraint, tokens):
+    """Give it tokens for as long as it allows them, and return how many it took."""
+    for count, token in enumerate(tokens):
+        if constraint.finished or not allowed(constraint)[token]:
+            return count
+        constraint.accept(token)
+    return len(tokens)
 
 
 def play(reply, tokens, last="stop"):

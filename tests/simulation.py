@@ -5,10 +5,11 @@ from array import array
 
 from transom.cache.layout import CacheLayout
 from transom.models.spec import LayerSpec
-from transom.pace import Pace
-from transom.request import Request
+from transom.pace import StepSizer
+from transom.request import Generate, Request, Scope
 from transom.scheduler import Scheduler
-from transom.sequence import Sequence
+from transom.step import ChunkResult, Sample
+from transom.verifying import verify
 from transom_kernels.geometry import KVShape
 
 
@@ -17,10 +18,23 @@ def make_layout(local, global_, window):
     return CacheLayout([LayerSpec(window, 1, kv, ())] * local + [LayerSpec(None, 1, kv, ())] * global_, 2)
 
 
+def answer(chunk):
+    """Each reply repeats its request's seed."""
+    samples = [Sample(chunk.sequence.request.task.seed)] * chunk.sampled_rows
+    return verify(chunk, ChunkResult(samples), None)
+
+
 class Simulation:
     def __init__(self, layout, pages, sequences=256, pace=512, reuse=True, largest_image=0):
-        self.pace = Pace(pace) if isinstance(pace, int) else pace
-        self.scheduler = Scheduler(layout, pages, sequences, self.pace, reuse, largest_image)
+        self.sizer = StepSizer(pace) if isinstance(pace, int) else pace
+        self.scheduler = Scheduler(
+            layout=layout,
+            pages=pages,
+            max_sequences=sequences,
+            largest_chunk=max(self.sizer.max_tokens, largest_image),
+            sizer=self.sizer,
+            reuse_prefixes=reuse,
+        )
         self.finished = {}
         self.computed_tokens = 0
         self._ids = itertools.count()
@@ -29,25 +43,23 @@ class Simulation:
     def busy(self):
         return bool(self.scheduler.running or self.scheduler.waiting)
 
-    def submit(self, prompt, max_tokens, **fields):
-        request = Request(next(self._ids), array("i", prompt), max_tokens, **fields)
-        self.scheduler.add(Sequence(request))
+    def submit(self, prompt, max_tokens, seed=0, cache_salt=None, **fields):
+        task = Generate(max_tokens, seed=seed)
+        request = Request(next(self._ids), array("i", prompt), task, scope=Scope(cache_salt), **fields)
+        self.scheduler.add(request)
         return request.id
 
-    def step(self, plan=None, seconds=1):
-        """Return how many tokens each request computed. Each reply repeats its request's seed."""
-        plan = plan or self.scheduler.schedule()[0]
-        self.pace.record(self.pace.work(plan), seconds)
-        for sequence, count in plan.items():
-            self.scheduler.advance(sequence, count)
-        self.computed_tokens += sum(plan.values())
-        for sequence in plan:
-            if not sequence.gap:
-                sequence.tokens.append(sequence.request.seed)
-                if sequence.generated >= sequence.request.max_tokens:
-                    self.scheduler.remove(sequence.request.id)
-                    self.finished[sequence.request.id] = sequence
-        return {sequence.request.id: count for sequence, count in plan.items()}
+    def step(self, step=None, seconds=1):
+        """Return how many tokens each request computed."""
+        step = step or self.scheduler.schedule()
+        self.scheduler.launch(step)
+        self.scheduler.commit([(chunk, answer(chunk)) for chunk in step.chunks])
+        self.sizer.record(step.rows, step.work, seconds)
+        self.computed_tokens += step.rows
+        for chunk in step.chunks:
+            if not self.scheduler.holds(chunk.sequence):
+                self.finished[chunk.sequence.request.id] = chunk.sequence
+        return {chunk.sequence.request.id: chunk.rows for chunk in step.chunks}
 
     def run(self):
         while self.busy:

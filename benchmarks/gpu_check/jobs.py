@@ -68,7 +68,7 @@ def timings(small: bool) -> dict[str, Job]:
 def _attention_timings(small: bool) -> dict[str, Job]:
     sizes = attention_times.Sizes(1, (64,), (32, 64), 32) if small else attention_times.Sizes()
     layers = {
-        f"{shape} {layer.table}": layer
+        f"{shape} {layer.cache.name}": layer
         for shape in ("gemma-3-27b", "gemma-4-31b")
         for layer in describe(built_in_shapes()[shape]).layers
     }

@@ -13,7 +13,7 @@ from gpu_check.workers import Figure
 from transom.core import Engine
 from transom.loading.checkpoint import open_checkpoint
 from transom.options import EngineOptions
-from transom.request import Decoding, Request
+from transom.request import Decoding, Generate, Request
 
 _SAMPLING = {"top_k": 64, "top_p": 0.95}  # as Gemma's makers advise
 
@@ -36,7 +36,7 @@ class TimedModel:
         engine, (prompt, steps) = self._engine, self._lengths
         for index in range(streams):
             tokens = array("i", random.choices(range(self._spec.vocab_size), k=prompt))
-            engine.add(Request(index, tokens, 7 * (prompt + steps), Decoding(top_k=64, top_p=0.95)))
+            engine.add(Request(index, tokens, Generate(7 * (prompt + steps), Decoding(top_k=64, top_p=0.95))))
         while len(events := engine.step()) < streams:
             if not engine.busy or any(event.finish_reason for event in events):
                 raise RuntimeError(f"A stream ended early: {events}")

@@ -1,58 +1,77 @@
-"""Checks a prompt and its parameters against the model, and makes the engine's requests."""
+"""Checks prompts and their parameters against the model, and makes the engine's requests."""
 
-import bisect
+import dataclasses
 import itertools
 import math
 import secrets
 from array import array
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
+from transom.claims import Claim
 from transom.errors import RequestError
-from transom.grammar.building import Grammar
+from transom.grammar.compiler import needs_grammar
 from transom.loading.checkpoint import Checkpoint
 from transom.params import SamplingParams
 from transom.prompts import Prompt, PromptEncoder, TooLongError
-from transom.request import Decoding, Request
+from transom.request import Decoding, Generate, Request, Scope, Score, Task
 from transom.status import EngineInfo
-from transom.text.formats.format import Turn
+from transom.text.formats.format import ReplyStart, Turn
 from transom.text.reply import Reply
 
 _GREEDY_BELOW = 1e-5
 
+# What a request holds, in bytes, in both processes together.
+_CHOICE_BYTES = 4096
+_TOKEN_BYTES = 4  # in each process, and again in each running choice
+_EDIT_BYTES = 200  # for each token with a bias or a penalty, in each running choice
+LOGPROB_BYTES = 400  # for a token's own, or an alternative: as objects, and then as JSON
 
-class Admission:
+
+class RequestBuilder:
+    """Makes the engine's requests, and the replies that read their events. Threads may share it."""
+
     def __init__(self, checkpoint: Checkpoint, encoder: PromptEncoder, info: EngineInfo) -> None:
-        self._encoder, self._defaults = encoder, checkpoint.sampling_defaults
-        self._vocab_size, self._capacity = info.vocab_size, info.capacity
+        self._encoder = encoder
+        self._defaults = checkpoint.sampling_defaults
+        self._vocab_size = info.vocab_size
+        self._capacity = info.capacity
         self._stop_ids = frozenset(token for token in encoder.stop_ids if 0 <= token < info.vocab_size)
-        self._suppressed = {token: -math.inf for token in checkpoint.suppressed_ids if 0 <= token < info.vocab_size}
+        self._suppressed = [token for token in checkpoint.suppressed_ids if 0 <= token < info.vocab_size]
         self._ids = itertools.count()
 
-    def replies(self, prompt: Prompt, params: SamplingParams) -> list[Reply]:
-        """One for each choice. Each holds the request to submit, and reads the events that answer it."""
-        length, limit, turn = len(prompt.token_ids), self._longest_sequence(prompt), prompt.turn
-        room = limit - length
+    def checked(self, prompt: Prompt, params: SamplingParams, claim: Claim) -> Prompt:
+        """Refuse a prompt that cannot be served. Otherwise claim its memory, and return it with its tokens packed."""
+        length = len(prompt.token_ids)
         if not length:
             raise RequestError("The prompt is empty.", "prompt")
-        if room < (params.max_tokens != 0):
+        limit = self._longest_sequence(prompt)
+        shortest_reply = 0 if params.max_tokens == 0 else 1
+        if length + shortest_reply > limit:
             raise TooLongError(limit, length)
         self.check_ids(prompt.token_ids, "prompt")
-        structured = params.structured_outputs is not None
-        if params.stop_strings or structured:
+        claim.add(params.n * _CHOICE_BYTES + (2 + params.n) * length * _TOKEN_BYTES, "its prompts")
+        if params.prompt_logprobs is not None:
+            entries = params.n * length * (1 + params.prompt_logprobs)
+            claim.add(entries * LOGPROB_BYTES, "its prompts' log-probabilities")
+        return dataclasses.replace(prompt, token_ids=array("i", prompt.token_ids))
+
+    def replies(self, prompts: Sequence[Prompt], params: SamplingParams, claim: Claim) -> list[Reply]:
+        """One for each choice of each `checked` prompt. With a grammar, this waits for a worker."""
+        if params.stop_strings or params.structured_outputs is not None:
             self._encoder.required_tokenizer()
-        tokens, decoding = array("i", prompt.token_ids), self._decoding(params, turn)
-        max_tokens = room if params.max_tokens is None else min(room, params.max_tokens)
-        seed = secrets.randbits(64) if params.seed is None else params.seed
-        shared = (params.cache_salt, prompt.message_offsets, prompt.images)
-        return [
-            Reply(
-                Request(next(self._ids), tokens, max_tokens, decoding, seed, choice, *shared),
-                params,
-                self._encoder.tokenizer,
-                turn.format.parser(turn, structured) if turn else None,
-            )
-            for choice in range(params.n)
-        ]
+        running = min(len(prompts) * params.n, self._capacity.max_sequences)
+        decodings: dict[ReplyStart | None, Decoding] = {}  # the prompts of one call differ in nothing else that counts
+        replies = []
+        for prompt in prompts:
+            start = prompt.turn.start if prompt.turn else None
+            if start not in decodings:
+                decodings[start] = self._decoding(params, prompt.turn, running, claim)
+            replies += self._choices(prompt, params, decodings[start])
+        edits = len(params.logit_bias) + len(params.stop_token_ids)
+        if any(decoding.repetition_penalty != 1 for decoding in decodings.values()):
+            edits += max(len(set(prompt.token_ids)) for prompt in prompts)
+        claim.add(running * edits * _EDIT_BYTES, "its biases and penalties")
+        return replies
 
     def check_ids(self, ids: Collection[int], param: str) -> None:
         for token in ids:
@@ -61,19 +80,54 @@ class Admission:
                     f"{param} has {token!r:.40}, not a token id from 0 to {self._vocab_size - 1}.", param
                 )
 
-    def _longest_sequence(self, prompt: Prompt) -> int:
-        """An image is computed in one step, so it needs more pages than text does."""
-        capacity = self._capacity
-        if not prompt.images:
-            return capacity.max_model_len
-        largest, lengths = max(image.length for image in prompt.images), range(1, capacity.max_model_len + 1)
-        return bisect.bisect_right(lengths, capacity.pages, key=lambda n: capacity.layout.pages_for(n, largest))
+    def _choices(self, prompt: Prompt, params: SamplingParams, decoding: Decoding) -> list[Reply]:
+        assert isinstance(prompt.token_ids, array)
+        task = self._task(prompt, params, decoding)
+        replies = []
+        for choice in range(params.n):
+            request = Request(
+                id=next(self._ids),
+                prompt=prompt.token_ids,
+                task=task,
+                choice=choice,
+                scope=Scope(salt=params.cache_salt),
+                spans=prompt.spans,
+                message_offsets=prompt.message_offsets,
+            )
+            turn = prompt.turn
+            parser = turn.format.parser(turn, params.structured_outputs is not None) if turn else None
+            replies.append(Reply(request, params, self._encoder.tokenizer, parser))
+        return replies
 
-    def _decoding(self, params: SamplingParams, turn: Turn | None) -> Decoding:
+    def _task(self, prompt: Prompt, params: SamplingParams, decoding: Decoding) -> Task:
+        if params.max_tokens == 0:
+            return Score(params.prompt_logprobs)
+        room = self._longest_sequence(prompt) - len(prompt.token_ids)
+        unseeded = params.seed in (None, -1)  # as on vLLM and llama.cpp
+        return Generate(
+            max_tokens=room if params.max_tokens is None else min(room, params.max_tokens),
+            decoding=decoding,
+            seed=secrets.randbits(64) if unseeded else params.seed or 0,
+            prompt_logprobs=params.prompt_logprobs,
+        )
+
+    def _longest_sequence(self, prompt: Prompt) -> int:
+        """An indivisible span is computed in one step, so it needs more pages than text does."""
+        capacity = self._capacity
+        indivisible = max((span.length for span in prompt.spans if span.indivisible), default=0)
+        if not indivisible:
+            return capacity.max_model_len
+        return capacity.layout.longest_sequence(capacity.pages, capacity.max_model_len, indivisible)
+
+    def _decoding(self, params: SamplingParams, turn: Turn | None, running: int, claim: Claim) -> Decoding:
         self.check_ids(params.logit_bias, "logit_bias")
         self.check_ids(params.stop_token_ids, "stop_token_ids")
         foreign = turn.format.foreign_ids if turn and turn.toolbox.tools else ()
-        banned = {token: -math.inf for token in foreign if token < self._vocab_size} | self._suppressed
+        banned = [token for token in (*foreign, *self._suppressed) if token < self._vocab_size]
+        stop_ids = frozenset(params.stop_token_ids)
+        if not params.ignore_eos:
+            stop_ids |= self._stop_ids
+        grammar = self._encoder.grammars.compile(params, turn, running, claim) if needs_grammar(params, turn) else None
 
         def setting(name: str) -> float:
             given = getattr(params, name)
@@ -87,17 +141,9 @@ class Admission:
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
             repetition_penalty=setting("repetition_penalty"),
-            logit_bias={**params.logit_bias, **banned},
-            stop_ids=frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else self._stop_ids),
+            logit_bias={**params.logit_bias, **dict.fromkeys(banned, -math.inf)},
+            stop_ids=stop_ids,
             min_tokens=params.min_tokens,
             logprobs=params.logprobs,
-            prompt_logprobs=params.prompt_logprobs,
-            grammar=_grammar(params, turn),
+            grammar=grammar,
         )
-
-
-def _grammar(params: SamplingParams, turn: Turn | None) -> str | None:
-    if params.structured_outputs is None and not (turn and turn.toolbox.needs_grammar):
-        return None
-    grammar = Grammar(params.structured_outputs)
-    return grammar.compiled(turn.format.reply_rule(turn, grammar) if turn else grammar.answer)

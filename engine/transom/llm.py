@@ -1,5 +1,6 @@
 """The engine in the caller's own process."""
 
+import itertools
 import numbers
 import os
 import threading
@@ -7,9 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from transom.admission import Admission
+from transom.admission import RequestBuilder
+from transom.claims import Claim
 from transom.core import Engine
-from transom.errors import RequestError
+from transom.errors import RequestError, TransomError
 from transom.loading.checkpoint import open_checkpoint
 from transom.options import EngineOptions
 from transom.params import SamplingParams
@@ -23,6 +25,7 @@ Messages = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 _ONE_AT_A_TIME = threading.Lock()  # the kernels' thread pool is the process's, and is not always re-entrant
+_first_process: dict[str, int] = {}
 
 
 @dataclass(frozen=True)
@@ -33,19 +36,24 @@ class Result:
 
 
 class LLM:
+    """A model, loaded in this process. Calls from several threads take turns."""
+
     def __init__(self, model: str | os.PathLike[str], **flags: Any) -> None:
         """`flags` are those of `transom serve`, with underscores."""
+        _check_not_forked()
         options = EngineOptions(**flags)
         checkpoint = open_checkpoint(os.fspath(model), options)
         self.encoder = PromptEncoder(checkpoint, options)
         with _ONE_AT_A_TIME:
-            self.engine = Engine(checkpoint, options)
-        self._admission = Admission(checkpoint, self.encoder, self.engine.info)
+            self.engine = Engine(checkpoint, options, self.encoder.spellings)
+        self._interrupted = False
+        self._requests = RequestBuilder(checkpoint, self.encoder, self.engine.info)
 
     def generate(
         self, prompts: str | Sequence[int] | Sequence[str | Sequence[int]], params: Params = None
     ) -> list[Result]:
         """Complete one prompt or many, each text or token ids. Results come in the same order."""
+        _check_not_forked()
         single = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], numbers.Integral))
         batch: Sequence[Any] = [prompts] if single else prompts
         return self._run([self.encoder.encode(prompt) for prompt in batch], params)
@@ -64,6 +72,7 @@ class LLM:
         reasoning_effort: str | None = None,
     ) -> list[Result]:
         """Answer one conversation or many."""
+        _check_not_forked()
         batch: Sequence[Any] = messages if messages and isinstance(messages[0], list | tuple) else [messages]
         toolbox = read_toolbox(tools or (), tool_choice, parallel=parallel_tool_calls)
         chats = (
@@ -83,32 +92,54 @@ class LLM:
         each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
         if len(each) != len(prompts):
             raise RequestError(f"There are {len(prompts)} prompts but {len(each)} SamplingParams.")
-        groups = [self._admission.replies(prompt, own) for prompt, own in zip(prompts, each, strict=True)]
+        claim = Claim()
+        replies = []
+        for _, run in itertools.groupby(zip(prompts, each, strict=True), key=lambda pair: id(pair[1])):
+            pairs = list(run)  # those with the same parameters share one copy of them, and of any grammar
+            checked = [self._requests.checked(prompt, own, claim) for prompt, own in pairs]
+            replies += self._requests.replies(checked, pairs[0][1], claim)
         with _ONE_AT_A_TIME:
-            pieces = self._complete({reply.request.id: reply for group in groups for reply in group})
-        return [
-            Result(
-                group[0].request.prompt.tolist(),
-                [joined(pieces[reply.request.id]) for reply in group],
-                group[0].cached_tokens,
-            )
-            for group in groups
-        ]
+            pieces = self._complete({reply.request.id: reply for reply in replies})
+        results: list[Result] = []
+        for reply in replies:
+            if reply.request.choice == 0:
+                results.append(Result(reply.request.prompt.tolist(), [], reply.cached_tokens))
+            results[-1].outputs.append(joined(pieces[reply.request.id]))
+        return results
 
     def _complete(self, replies: dict[int, Reply]) -> dict[int, list[Output]]:
-        pieces: dict[int, list[Output]] = {request_id: [] for request_id in replies}
+        if self._interrupted:  # Ctrl-C can come between any two lines, so nothing that the last call touched is kept
+            self.engine.reset()
+        self._interrupted = True
         try:
-            for reply in replies.values():
-                self.engine.add(reply.request)
-            while self.engine.busy:
-                for event in self.engine.step():
-                    own = pieces[event.request_id]
-                    if own and own[-1].finish_reason:  # a stop string came earlier in this step
-                        continue
-                    own.append(replies[event.request_id].add(event))
-                    if own[-1].finish_reason:
-                        self.engine.cancel(event.request_id)
-        finally:  # an error or Ctrl-C leaves nothing behind for the next call
+            pieces = self._read_replies(replies)
+        except TransomError:  # raised between steps, when all is in order
             for request_id in replies:
                 self.engine.cancel(request_id)
+            self._interrupted = False
+            raise
+        self._interrupted = False
         return pieces
+
+    def _read_replies(self, replies: dict[int, Reply]) -> dict[int, list[Output]]:
+        pieces: dict[int, list[Output]] = {request_id: [] for request_id in replies}
+        for reply in replies.values():
+            self.engine.add(reply.request)
+        while self.engine.busy:
+            for event in self.engine.step():
+                own = pieces[event.request_id]
+                if own and own[-1].finish_reason:  # a stop string came earlier in this step
+                    continue
+                own.append(replies[event.request_id].add(event))
+                if own[-1].finish_reason:
+                    self.engine.cancel(event.request_id)
+        return pieces
+
+
+def _check_not_forked() -> None:
+    """A fork has none of its parent's threads, and would wait for them for ever."""
+    if _first_process.setdefault("id", os.getpid()) != os.getpid():
+        raise TransomError(
+            "This process was forked from one that had loaded an LLM, so it cannot run any. "
+            "Start it with multiprocessing's spawn method, or fork before loading."
+        )

@@ -1,7 +1,8 @@
 """The engine's own process: `python -m transom.process SOCKET_FD`.
 
-It receives a checkpoint and options, and answers with an `EngineInfo` or a `StartupError`. From then on it takes
-`Orders` and sends an `Update` after each step, and `None` as a heartbeat for as long as it is idle or advancing.
+It receives a checkpoint and options, and answers with an `EngineInfo` or a `StartupError`. It then receives the
+tokenizer's `Spellings`, so that it never needs the model's files again. From then on it takes `Orders` and sends an
+`Update` after each step, and `None` as a heartbeat for as long as it is idle or advancing.
 """
 
 import contextlib
@@ -13,10 +14,14 @@ import socket
 import sys
 import threading
 import time
+import traceback
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from transom.errors import StartupError
-from transom.wire import HEADER, HEARTBEAT_SECONDS, Update, frame, start_logging
+from transom.logs import start_logging
+from transom.request import Spellings
+from transom.wire import HEADER, HEARTBEAT_SECONDS, Update, frame
 
 if TYPE_CHECKING:
     from transom.core import Engine
@@ -35,13 +40,18 @@ class _Link:
             self._socket.sendall(frame(message))
 
     def _receive(self) -> None:
+        """Ends the process, even in the middle of a step: it must not outlive the server, however that went."""
         try:
             stream = self._socket.makefile("rb")
-            while True:
-                (size,) = HEADER.unpack(stream.read(HEADER.size))
+            while header := stream.read(HEADER.size):
+                (size,) = HEADER.unpack(header)
                 self.inbox.put(pickle.loads(stream.read(size)))
-        finally:  # the server has gone, however it went; do not outlive it, even in the middle of a step
-            os._exit(0)
+        except ConnectionError:
+            pass
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
 
 
 def _beat(link: _Link, engine: "Engine") -> None:
@@ -67,6 +77,7 @@ def _serve(link: _Link, engine: "Engine") -> None:
                 engine.add(request)
             for request_id in orders.cancel:
                 engine.cancel(request_id)
+            del orders  # or an idle engine would keep the last requests' images
         link.send(Update(engine.step(), engine.stats(), received))
 
 
@@ -75,14 +86,17 @@ def main() -> None:
     start_logging()
     from transom.core import Engine  # slow, so the link is watched first
 
+    checkpoint, options = link.inbox.get()
+    spellings: Future[Spellings] = Future()
     try:
-        engine = Engine(*link.inbox.get())
+        engine = Engine(checkpoint, options, lambda _: spellings.result())
+        engine.warm_up()
     except StartupError as error:
         link.send(error)
         return
-    engine.warm_up()
     gc.freeze()  # or each full collection would walk all of torch, in the middle of a step
     link.send(engine.info)
+    spellings.set_result(link.inbox.get())
     threading.Thread(target=_beat, args=(link, engine), daemon=True).start()
     _serve(link, engine)
 

@@ -6,13 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from transom.claims import Claim
 from transom.errors import RequestError, StartupError
+from transom.grammar.compiler import GrammarCompiler
+from transom.grammar.spellings import spellings_of
 from transom.loading.checkpoint import Checkpoint
 from transom.loading.files import read_text
 from transom.media.reader import open_image_reader
 from transom.models.registry import FAMILIES
 from transom.options import EngineOptions
-from transom.request import Image
+from transom.request import Span, Spellings
 from transom.text.chat import Chat, ChatTemplate
 from transom.text.formats.format import Turn
 from transom.text.tokenizer import Tokenizer
@@ -20,13 +23,18 @@ from transom.text.vocabulary import load_vocabulary
 
 logger = logging.getLogger(__name__)
 
+# The tokenizer takes this much memory for each byte that it reads, and again for each token that it finds.
+_TOKENIZER_BYTES = 100
+_COUNTED_FIRST_BYTES = 1 << 20  # a longer text is counted a slice at a time, before it is read whole
+_SLICE_CHARACTERS = 1 << 16
+
 
 @dataclass(frozen=True)
 class Prompt:
     token_ids: Sequence[int]
     text: str | None = None  # as the caller gave it
     message_offsets: list[int] = field(default_factory=list)  # where each message's text starts, and the last ends
-    images: tuple[Image, ...] = ()
+    spans: tuple[Span, ...] = ()
     turn: Turn | None = None  # of a chat
 
 
@@ -39,17 +47,24 @@ class TooLongError(RequestError):
             "prompt",
             "context_length_exceeded",
         )
-        self.limit, self.length = limit, length
+        self.limit = limit
+        self.length = length
 
 
 class PromptEncoder:
+    """Holds the tokenizer, the chat template, and the readers of images and grammars, so it needs no file again.
+
+    Threads may share it.
+    """
+
     def __init__(self, checkpoint: Checkpoint, options: EngineOptions) -> None:
         family = FAMILIES[checkpoint.spec.family]
         vocabulary = load_vocabulary(checkpoint.path) if checkpoint.path else None
         self.tokenizer: Tokenizer | None = None
         self.stop_ids = checkpoint.stop_ids
         self._template: ChatTemplate | None = None
-        self._images = open_image_reader(checkpoint, options)
+        self.images = open_image_reader(checkpoint, options)
+        self.grammars = GrammarCompiler()
         self._expected_bos: int | None = None
         self._first_warning = threading.Lock()  # prompts are encoded on several threads
         self._trained_length = checkpoint.spec.trained_length
@@ -72,7 +87,7 @@ class PromptEncoder:
     @property
     def input_kinds(self) -> list[str]:
         chat = self._template is not None
-        taken = {"token_ids": True, "text": self.tokenizer, "chat": chat, "image": chat and self._images.accepts_images}
+        taken = {"token_ids": True, "text": self.tokenizer, "chat": chat, "image": chat and self.images.accepts_images}
         return [kind for kind, is_taken in taken.items() if is_taken]
 
     def required_tokenizer(self) -> Tokenizer:
@@ -80,28 +95,54 @@ class PromptEncoder:
             raise RequestError("This model has no tokenizer: send token ids as a completions prompt.")
         return self.tokenizer
 
-    def encode(self, prompt: str | Sequence[int] | Chat, add_bos: bool = True) -> Prompt:
+    def start_workers(self) -> None:
+        """Now, so that no request waits for one. The worker for large grammars is seldom needed, and is left."""
+        if self.tokenizer:
+            self.grammars.quick.start()
+        if self.images.accepts_images:
+            self.images.worker.start()
+
+    def spellings(self, vocab_size: int) -> Spellings:
+        return spellings_of(self.required_tokenizer(), vocab_size)
+
+    def encode(self, prompt: str | Sequence[int] | Chat, add_bos: bool = True, claim: Claim | None = None) -> Prompt:
+        claim = claim or Claim()
         if isinstance(prompt, Chat):
-            return self._encode_chat(prompt)
+            return self._encode_chat(prompt, claim)
         if isinstance(prompt, str):
-            return Prompt(self._tokenize(prompt, add_bos)[0], prompt)
+            token_ids, _ = self._tokenize(prompt, add_bos, (), claim)
+            return Prompt(token_ids, text=prompt)
         self._check_bos(prompt)
         return Prompt(prompt)
 
-    def _encode_chat(self, chat: Chat) -> Prompt:
+    def _encode_chat(self, chat: Chat, claim: Claim) -> Prompt:
         self.required_tokenizer()
         if self._template is None:
             raise RequestError("This model has no chat template: use completions, or start with --chat-template FILE.")
-        rendered = self._template.render(chat, self._images)
+        rendered = self._template.render(chat, self.images, claim)
         # A chat always gets its BOS: vLLM's clients send add_special_tokens=false to mean that the template adds it.
-        token_ids, offsets = self._tokenize(rendered.text, True, rendered.marks)
-        return Prompt(token_ids, None, offsets, self._images.locate(token_ids, rendered.pictures), rendered.turn)
+        token_ids, offsets = self._tokenize(rendered.text, True, rendered.marks, claim)
+        spans = self.images.locate(token_ids, rendered.pictures)
+        return Prompt(token_ids, message_offsets=offsets, spans=spans, turn=rendered.turn)
 
-    def _tokenize(self, text: str, add_bos: bool, marks: Sequence[int] = ()) -> tuple[list[int], list[int]]:
+    def _tokenize(self, text: str, add_bos: bool, marks: Sequence[int], claim: Claim) -> tuple[list[int], list[int]]:
         tokenizer = self.required_tokenizer()
         if (at_least := len(text) // tokenizer.longest_piece) > self._trained_length:  # not worth tokenising
             raise TooLongError(self._trained_length, f"at least {at_least}")
-        return tokenizer.encode(text, add_bos, marks)
+        nbytes = len(text.encode(errors="replace"))
+        tokens = nbytes if nbytes <= _COUNTED_FIRST_BYTES else self._rough_count(text, claim)
+        with claim.borrowing(_TOKENIZER_BYTES * (nbytes + tokens), "tokenising its text"):
+            return tokenizer.encode(text, add_bos, marks)
+
+    def _rough_count(self, text: str, claim: Claim) -> int:
+        """Raises for a text so far past the context that even its exact length is not worth the memory."""
+        count = 0
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            token_ids, _ = self._tokenize(text[start : start + _SLICE_CHARACTERS], False, (), claim)
+            count += len(token_ids)
+            if count > max(_COUNTED_FIRST_BYTES, 2 * self._trained_length):
+                raise TooLongError(self._trained_length, f"at least {count // 2}")  # slicing adds a few
+        return count
 
     def _check_bos(self, token_ids: Sequence[int]) -> None:
         lacking = self._expected_bos is not None and len(token_ids) and token_ids[0] != self._expected_bos

@@ -2,83 +2,83 @@
 
 import time
 from array import array
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
 
 from transom.cache.tables import SequencePages
-from transom.request import Image, Logprobs, Opening, Request
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from transom.grammar.constraint import Constraint
+from transom.request import Logprobs, Request, Span
 
 
-class Sequence:
-    """It knows `tokens` and has cached the first `computed` of them. A step closes that gap."""
+@dataclass(eq=False)
+class SequenceState:
+    """It knows `tokens`, and has cached the first `computed` of them. A step closes that gap.
 
-    def __init__(self, request: Request, constraint: "Constraint | None" = None) -> None:
-        self.request, self.constraint = request, constraint
-        self.tokens: array[int] = request.prompt  # shared among choices until this one first runs
-        self.computed = 0
-        self.awaiting = False  # its next token has been drawn, and is still on the device
-        self.drafts: list[int] = []  # guesses at the tokens that follow, to be checked in the next step
-        self.embeddings: dict[Image, Tensor] = {}
-        self.prompt_logprobs: list[Logprobs] = []
-        self.cached_tokens = 0
-        self._arrived = time.monotonic()
-        self._started: float | None = None
-        self._pages: SequencePages | None = None
+    Only the scheduler writes these fields.
+    """
+
+    request: Request
+    tokens: "array[int]"  # the prompt's own array, shared among choices, until this one first runs
+    computed: int = 0
+    in_flight: int = 0  # tokens after those, in a step whose results are not back
+    awaiting: bool = False  # that step samples its next token
+    held_pages: SequencePages | None = None  # while it runs
+    encoded: set[Span] = field(default_factory=set)
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)
+    cached_tokens: int = 0  # of its prompt, when it first ran
+    arrived_at: float = field(default_factory=time.monotonic)
+    started_at: float | None = None
 
     @property
     def pages(self) -> SequencePages:
-        assert self._pages is not None, "only a running sequence has pages"
-        return self._pages
+        assert self.held_pages is not None, "only a running sequence has pages"
+        return self.held_pages
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
 
     @property
-    def gap(self) -> int:
-        return len(self.tokens) + self.awaiting - self.computed
+    def length(self) -> int:
+        """Its tokens, with any that is still on the device."""
+        return len(self.tokens) + 1 if self.awaiting else len(self.tokens)
+
+    @property
+    def next_position(self) -> int:
+        """Where its next chunk starts."""
+        return self.computed + self.in_flight
+
+    @property
+    def uncomputed(self) -> int:
+        return self.length - self.next_position
+
+    @property
+    def tokens_left(self) -> int:
+        """How many more may be sampled for it."""
+        return len(self.request.prompt) + self.request.task.max_tokens - self.length
+
+    @property
+    def needs_a_step(self) -> bool:
+        """False once the step that ends it is in flight."""
+        return self.tokens_left > 0 if self.awaiting else self.uncomputed > 0
 
     @property
     def scoring(self) -> bool:
         """Whether its prompt's log-probabilities are still being computed."""
-        return self.request.decoding.prompt_logprobs is not None and not self.generated + self.awaiting
+        return self.request.task.prompt_logprobs is not None and self.length == len(self.request.prompt)
 
     @property
-    def reusable(self) -> int:
-        """How many tokens may come from the cache: none whose logits are still needed."""
-        return len(self.prompt_logprobs) if self.scoring else len(self.tokens) + self.awaiting - 1
+    def first_output(self) -> int:
+        """The first position whose logits are still needed. Only the tokens before it may come from the cache."""
+        return len(self.prompt_logprobs) if self.scoring else self.length - 1
 
     @property
-    def room(self) -> int:
-        """How many more tokens may be drawn for it."""
-        return self.request.max_tokens - self.generated - self.awaiting
+    def smallest_chunk(self) -> int:
+        """One token, or the whole of an indivisible span."""
+        span = self.request.span_split_by(self.next_position + 1)
+        return span.length if span else 1
 
-    @property
-    def least_step(self) -> int:
-        image = self.request.image_around(self.computed + 1)
-        return image.length if image else 1
-
-    def unencoded_image(self, resumes_at: int) -> Image | None:
-        return next(
-            (each for each in self.request.images if each.stop > resumes_at and each not in self.embeddings), None
-        )
-
-    def start(self, pages: SequencePages, computed: int) -> None:
-        self._pages, self.computed = pages, computed
-        if self._started is None:  # what a preempted sequence finds again is its own work, not a hit
-            self.cached_tokens = computed
-            self._started = time.monotonic()
-            self.tokens = array("i", self.tokens)
-
-    def opening(self) -> Opening:
-        assert self._started is not None
-        waited, ran = self._started - self._arrived, time.monotonic() - self._started
-        return Opening(waited, ran, self.cached_tokens, self.prompt_logprobs)
-
-    def stop(self) -> None:
-        self.pages.release()
-        self._pages, self.computed = None, 0
+    def span_to_encode(self, resumes_at: int) -> Span | None:
+        """The first whose rows it needs and lacks, if it resumes from here."""
+        for span in self.request.spans:
+            if span.encoder_inputs is not None and span.stop > resumes_at and span not in self.encoded:
+                return span
+        return None

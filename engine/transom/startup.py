@@ -11,12 +11,12 @@ from transom.distributed.shard import Shard
 from transom.loading.checkpoint import Checkpoint
 from transom.media.tower import load_tower
 from transom.options import EngineOptions
-from transom.request import Decoding, Request
+from transom.request import Decoding, Generate, Request
 from transom.runner.device import Memory, choose_backend, measure_memory
 from transom.runner.model import Model
 from transom.runner.runner import Runner
 from transom.runner.sampling import SamplingBuilder
-from transom.sequence import Sequence
+from transom.sequence import SequenceState
 from transom.sizes import format_size
 from transom.sizing.capacity import Capacity, cache_room, check_fit, chosen_cache_bytes, empty_capacity, filled_capacity
 from transom.sizing.devices import profile_of
@@ -85,9 +85,10 @@ class Loaded:
         runs = [1] * (empty.max_sequences - 1) + [rows - empty.max_sequences + 1]
         hidden = model.rehearse(runs)[: self.runner.head_rows]
         decoding = Decoding(top_k=model.weights.vocab_size - 1, top_p=0.5, logprobs=20)
-        (row,) = SamplingBuilder().rows(Sequence(Request(0, array("i", [0]), 1, decoding)), [])
-        row = row._replace(mask=np.full(ceil_div(model.weights.vocab_size, 32), -1, np.int32))
-        self.runner.draw_rows([row] * len(hidden), hidden)
+        request = Request(0, array("i", [0]), Generate(1, decoding))
+        mask = np.full(ceil_div(model.weights.vocab_size, 32), 0xFFFFFFFF, np.uint32)
+        sampled = SamplingBuilder().rows(SequenceState(request, request.prompt), drafts=[], masks=[mask])
+        self.runner.sample_rows(sampled * len(hidden), hidden)
         del hidden
         return recordings + self._memory().peak
 

@@ -1,6 +1,5 @@
 """The messages between the server and its engine process, over a socket pair that no one else can reach."""
 
-import logging
 import pickle
 import struct
 from typing import NamedTuple
@@ -26,12 +25,3 @@ class Update(NamedTuple):
 def frame(message: object) -> bytes:
     body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return HEADER.pack(len(body)) + body
-
-
-def start_logging() -> None:
-    """Both processes write to one terminal, in one format."""
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
-    for name, level in (("transom", logging.INFO), ("transom_server", logging.INFO), ("uvicorn", logging.WARNING)):
-        logging.getLogger(name).setLevel(level)
-        logging.getLogger(name).addHandler(handler)

@@ -3,17 +3,16 @@
 import asyncio
 import pickle
 import socket
-import subprocess
-import sys
 from collections.abc import Callable
 from typing import Self
 
+from transom.children import start_child, stop_child
 from transom.errors import StartupError, TransomError
 from transom.loading.checkpoint import Checkpoint
 from transom.options import EngineOptions
-from transom.request import Event, Request
+from transom.request import Event, Request, Spellings
 from transom.status import EngineInfo, EngineStats
-from transom.wire import HEADER, Orders, Update, frame
+from transom.wire import HEADER, HEARTBEAT_SECONDS, Orders, Update, frame
 
 Listener = Callable[[Event | None], None]  # None says that the engine is gone
 
@@ -23,6 +22,8 @@ class EngineDownError(TransomError):
 
 
 class EngineClient:
+    """Starts the engine process, sends it requests, and hands each event to its request's listener."""
+
     def __init__(self, timeout: float) -> None:
         self.stats = EngineStats()
         self.failure: str | None = None
@@ -30,18 +31,14 @@ class EngineClient:
         self._listeners: dict[int, Listener] = {}
         self._orders = Orders([], [])
         self._submitted = self._received = 0
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            command = [sys.executable, "-P", "-m", "transom.process", str(theirs.fileno())]
-            # In its own session, so that Ctrl-C reaches only the server, which then ends it.
-            self.process = subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True)
+        self._silent_ticks = 0
+        self.process, self._socket = start_child("transom.process")
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.process.kill()
-        self.process.wait()
+        stop_child(self.process)
         self._socket.close()
 
     @property
@@ -66,6 +63,10 @@ class EngineClient:
         if isinstance(answer, StartupError):
             raise answer
         return answer
+
+    def send_spellings(self, spellings: Spellings | None) -> None:
+        """Once it has loaded."""
+        self._socket.sendall(frame(spellings))
 
     async def connect(self) -> asyncio.Task[None]:
         """Return a task that ends when the engine fails."""
@@ -103,18 +104,28 @@ class EngineClient:
             self._writer.write(frame(orders))
 
     async def _receive(self, reader: asyncio.StreamReader) -> None:
+        watching = asyncio.create_task(self._watch())
         try:
             while True:
-                async with asyncio.timeout(self._timeout):
-                    body = await reader.readexactly(*HEADER.unpack(await reader.readexactly(HEADER.size)))
-                if update := pickle.loads(body):
+                (size,) = HEADER.unpack(await reader.readexactly(HEADER.size))
+                update = pickle.loads(await reader.readexactly(size))
+                self._silent_ticks = 0
+                if update:
                     self._dispatch(update)
-        except TimeoutError:
-            self.fail(f"The engine made no progress for {self._timeout} seconds.")
+                del update  # an idle server keeps no reply
         except (asyncio.IncompleteReadError, OSError):
             self.fail("The engine process died.")
         finally:
+            watching.cancel()
             self._writer.close()
+
+    async def _watch(self) -> None:
+        """Silence is counted in ticks, not read off a clock, so time in which this process was stopped is none."""
+        while self._silent_ticks * HEARTBEAT_SECONDS <= self._timeout:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            self._silent_ticks += 1
+        self.fail(f"The engine made no progress for {self._timeout} seconds.")
+        self._writer.transport.abort()
 
     def _dispatch(self, update: Update) -> None:
         self.stats, self._received = update.stats, update.received

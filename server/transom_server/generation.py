@@ -2,11 +2,14 @@
 
 import asyncio
 import functools
+import logging
 import time
 from collections import deque
 from collections.abc import AsyncIterator
 
-from transom.errors import GenerationError, TransomError
+from transom.admission import LOGPROB_BYTES
+from transom.claims import SMALL_BYTES, Claim
+from transom.errors import GenerationError, TransomError, describe_fault
 from transom.prompts import Prompt
 from transom.request import Event
 from transom.text.output import Output
@@ -14,18 +17,28 @@ from transom.text.reply import Reply
 from transom_server.engine_client import EngineClient, EngineDownError
 from transom_server.metrics import Metrics
 
+logger = logging.getLogger(__name__)
+
 _MAX_UNREAD_TOKENS = 8192  # past what the socket buffers hold, and beside one step's worth
+_UNREAD_TOKEN_BYTES = 800
+_KEPT_TOKEN_BYTES = 128  # in a reply that is sent whole
 
 
 class Generation:
     """Choice `i` of prompt `p` has index `p * n + i`. Outputs are made as events arrive, whoever is reading."""
 
-    def __init__(self, prompts: list[Prompt], replies: list[Reply], engine: EngineClient, metrics: Metrics) -> None:
-        self.prompts, self.replies = prompts, replies
+    def __init__(
+        self, *, prompts: list[Prompt], replies: list[Reply], claim: Claim, engine: EngineClient, metrics: Metrics
+    ) -> None:
+        self.prompts = prompts
+        self.replies = replies
         self.prompt_tokens = sum(len(prompt.token_ids) for prompt in prompts)
         self.cached_tokens = 0
         self.generated_tokens = 0
-        self._engine, self._metrics = engine, metrics
+        self._claim = claim
+        self._claimed = 0  # for outputs
+        self._engine = engine
+        self._metrics = metrics
         self._unread: deque[tuple[int, Output]] = deque()
         self._news = asyncio.Event()
         self._finish_reasons: list[str] = []
@@ -60,11 +73,21 @@ class Generation:
             self._metrics.request_seconds.observe(time.monotonic() - self._started_at)
             self._metrics.longest_reply.observe(max(reply.generated for reply in self.replies))
 
-    async def outputs(self, patience: float) -> AsyncIterator[tuple[int, Output] | None]:
-        """(choice index, piece), or None after each `patience` seconds of silence."""
+    def fail(self, error: Exception) -> TransomError:
+        """End it for an error, and return what its client is to be told."""
+        self._error = error if isinstance(error, TransomError) else GenerationError(describe_fault(error, logger))
+        self.close("error")
+        return self._error
+
+    async def outputs(self, patience: float, keeping: bool) -> AsyncIterator[tuple[int, Output] | None]:
+        """(choice index, piece), or None after each `patience` seconds of silence. A reader may be `keeping` them."""
         while self._unread or not self._closed:
             if self._unread:
-                yield self._unread.popleft()
+                index, output = self._unread.popleft()
+                yield index, output
+                freed = _UNREAD_TOKEN_BYTES - _KEPT_TOKEN_BYTES if keeping else _unread_bytes(output)
+                self._claimed -= freed
+                self._claim.release(freed)
                 continue
             self._news.clear()
             timer = asyncio.get_running_loop().call_later(patience, self._news.set)
@@ -76,15 +99,20 @@ class Generation:
             raise self._error
 
     def _on_event(self, index: int, event: Event | None) -> None:
-        reply = self.replies[index]
+        """The engine's one receiver calls this, so no error may get out."""
         try:
             if event is None:
                 raise EngineDownError(self._engine.failure)
-            output = reply.add(event)
-        except TransomError as error:
-            self._error = error
-            self.close("error")
-            return
+            self._take(index, event)
+        except Exception as error:
+            self.fail(error)
+
+    def _take(self, index: int, event: Event) -> None:
+        reply = self.replies[index]
+        output = reply.add(event)
+        nbytes = _unread_bytes(output)
+        self._claim.add(nbytes, "its reply", urgent=self._claimed < SMALL_BYTES)
+        self._claimed += nbytes
         self._measure(index, event)
         self._unread.append((index, output))
         self._news.set()
@@ -101,7 +129,9 @@ class Generation:
             self.close()
 
     def _measure(self, index: int, event: Event) -> None:
-        metrics, request, now = self._metrics, self.replies[index].request, time.monotonic()
+        metrics = self._metrics
+        request = self.replies[index].request
+        now = time.monotonic()
         if event.opening:
             self._first_token_at[index] = now
             metrics.prefill_seconds.observe(event.opening.prefill_seconds)
@@ -117,3 +147,7 @@ class Generation:
         if event.token is not None:
             self.generated_tokens += 1
             metrics.generated_tokens.inc()
+
+
+def _unread_bytes(output: Output) -> int:
+    return _UNREAD_TOKEN_BYTES + LOGPROB_BYTES * sum(1 + len(entry.top) for entry in output.logprobs)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import uvicorn
 
 from transom_server.api.app import create_app
+from transom_server.api.connection import LimitedConnection
 from transom_server.engine_client import EngineDownError
 from transom_server.service import SHUTTING_DOWN, Service
 
@@ -31,7 +32,14 @@ async def run(service: Service, listener: socket.socket, backlog: int) -> None:
     app = create_app(service)
     server = _Server(
         uvicorn.Config(
-            app, log_config=None, access_log=False, lifespan="off", ws="none", backlog=backlog, timeout_keep_alive=75
+            app,
+            http=LimitedConnection,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            backlog=backlog,
+            timeout_keep_alive=75,
         )
     )
 

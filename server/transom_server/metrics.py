@@ -1,12 +1,15 @@
 """Prometheus metrics. Cache figures are the allocator's own counts, times the layout's sizes."""
 
 import copy
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Mapping
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from transom.claims import MemoryBudget
+from transom.sandbox.worker import Worker
 from transom.status import EngineInfo
 from transom.text.reply import Reply
 from transom_server.engine_client import EngineClient
@@ -42,7 +45,17 @@ _DASHBOARD_NAMES = [
 
 
 class Metrics(Collector):
-    def __init__(self, model_name: str, engine: EngineClient, info: EngineInfo, vllm_names: bool) -> None:
+    """The server's registry, and its copies under vLLM's names."""
+
+    def __init__(
+        self,
+        model_name: str,
+        engine: EngineClient,
+        info: EngineInfo,
+        memory: MemoryBudget,
+        workers: Mapping[str, Worker],
+        vllm_names: bool,
+    ) -> None:
         disable_created_metrics()
         self._model_name = model_name
         self._aliases = _ROUTER_NAMES + (_DASHBOARD_NAMES if vllm_names else [])
@@ -50,6 +63,10 @@ class Metrics(Collector):
         registry.register(_EngineCollector(engine, info))
         ProcessCollector(registry=registry)
         ProcessCollector("transom_engine", pid=lambda: engine.process.pid, registry=registry)
+        for name, worker in workers.items():  # one that is not running has no id, and so no samples
+            ProcessCollector(f"transom_{name}", pid=functools.partial(getattr, worker, "pid"), registry=registry)
+        held = Gauge("transom_request_held_bytes", "Memory that requests hold outside the cache", registry=registry)
+        held.set_function(lambda: memory.held)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"transom_{name}", meaning, labels, registry=registry)

@@ -36,6 +36,7 @@ class ServerOptions(Options):
     api_key: str | None = option(None, "require this bearer token", _secret)
     served_model_name: str | None = option(None, "the model's name in the API (default: MODEL)")
     max_num_queued_reqs: int = option(4096, "waiting sequences beyond which new requests get 429", positive)
+    max_request_memory_bytes: int = option(768 << 20, "memory that all requests may hold outside the cache", size)
     engine_timeout: int = option(60, "seconds without progress after which the engine counts as hung", positive)
     shutdown_timeout: int = option(25, "seconds that running requests get to finish after SIGTERM", positive)
     allowed_origins: tuple[str, ...] = option((), "web origins whose pages may call the server, or *", _origins)

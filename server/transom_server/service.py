@@ -1,19 +1,23 @@
 """What every protocol shares: from prompts and parameters to a generation."""
 
 import asyncio
+import functools
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from transom.admission import Admission
-from transom.errors import RequestError, TransomError
+from transom.admission import RequestBuilder
+from transom.claims import MemoryBudget
+from transom.errors import OverloadedError, RequestError
+from transom.grammar.compiler import MOST_WAITING, needs_grammar
 from transom.params import SamplingParams
 from transom.prompts import Prompt, PromptEncoder
 from transom.status import EngineInfo
 from transom.text.chat import Chat
 from transom.text.reply import Reply
 from transom_server.engine_client import EngineClient, EngineDownError
+from transom_server.exchange import Exchange
 from transom_server.generation import Generation
 from transom_server.metrics import Metrics
 from transom_server.options import ServerOptions
@@ -24,10 +28,9 @@ Input = str | Sequence[int] | Chat
 SHUTTING_DOWN = "The server is shutting down."
 MAX_CHOICES = 4096  # prompts times n
 _LARGE_BODY_BYTES = 256 << 10
-
-
-class QueueFullError(TransomError):
-    pass
+_RENDERING_COPIES = 4  # of a chat's text: guarded, joined, rendered and finished
+_ECHOED_TOKEN_BYTES = 64
+_ECHOED_CHARACTER_BYTES = 12  # escaped, in a choice's JSON and again in the body's
 
 
 class UnknownModelError(RequestError):
@@ -35,24 +38,39 @@ class UnknownModelError(RequestError):
 
 
 class Service:
+    """What the routes work with. It owns the threads that keep slow work off the event loop, and the memory budget."""
+
     def __init__(
         self,
+        *,
         model_name: str,
         options: ServerOptions,
         engine: EngineClient,
         info: EngineInfo,
         encoder: PromptEncoder,
-        admission: Admission,
+        requests: RequestBuilder,
     ) -> None:
-        self.model_name, self.options, self.engine = model_name, options, engine
-        self.info, self.encoder, self.admission = info, encoder, admission
-        self.metrics = Metrics(model_name, engine, info, options.vllm_metrics)
+        self.model_name = model_name
+        self.options = options
+        self.engine = engine
+        self.info = info
+        self.encoder = encoder
+        self.requests = requests
+        self.memory = MemoryBudget(options.max_request_memory_bytes)
+        self.workers = {
+            "worker": encoder.grammars.quick,
+            "large_grammar_worker": encoder.grammars.thorough,
+            "image_worker": encoder.images.worker,
+        }
+        self.metrics = Metrics(model_name, engine, info, self.memory, self.workers, options.vllm_metrics)
         self.draining = False
         self.created = int(time.time())
         # Large texts take turns, so that they use bounded memory and never hold up small ones.
-        self._small_jobs, self._large_jobs = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
-        # Nor do images, which wait on other hosts, or grammars, whose cost their size does not show.
-        self._image_jobs, self._grammar_jobs = ThreadPoolExecutor(4), ThreadPoolExecutor(2)
+        self._small_jobs = ThreadPoolExecutor(2)
+        self._large_jobs = ThreadPoolExecutor(1)
+        # These mostly wait, for other hosts and for workers. Large grammars can never take every thread.
+        self._image_jobs = ThreadPoolExecutor(8)
+        self._grammar_jobs = ThreadPoolExecutor(2 * MOST_WAITING)
 
     def check_model(self, name: str | None) -> None:
         if name and name != self.model_name:
@@ -69,40 +87,58 @@ class Service:
         pool = self._large_jobs if body_bytes > _LARGE_BODY_BYTES else self._small_jobs
         return await asyncio.get_running_loop().run_in_executor(pool, job)
 
-    async def encoding(self, job: Callable[[], T], given: Input, body_bytes: int, has_grammar: bool = False) -> T:
+    async def encoding(self, job: Callable[[], T], given: Input, exchange: Exchange) -> T:
         """Run a job that encodes `given`."""
-        if isinstance(given, Chat) and given.has_images:
-            return await asyncio.wrap_future(self._image_jobs.submit(job))
-        if has_grammar and body_bytes <= _LARGE_BODY_BYTES:
-            return await asyncio.wrap_future(self._grammar_jobs.submit(job))
-        return await self.off_loop(job, body_bytes)
+        if not isinstance(given, Chat):
+            return await self.off_loop(job, len(exchange.body))
+
+        def rendering() -> T:
+            url_bytes = sum(len(image.url) for message in given.messages for image in message.images)
+            text_bytes = exchange.parsed_bytes * max(0, 1 - url_bytes / len(exchange.body))
+            with exchange.claim.borrowing(int(_RENDERING_COPIES * text_bytes), "rendering its chat"):
+                return job()
+
+        if given.has_images:
+            return await asyncio.wrap_future(self._image_jobs.submit(rendering))
+        return await self.off_loop(rendering, len(exchange.body))
 
     async def generate(
-        self, inputs: Sequence[Input], params: SamplingParams, body_bytes: int, add_bos: bool = True
+        self,
+        inputs: Sequence[Input],
+        params: SamplingParams,
+        exchange: Exchange,
+        *,
+        add_bos: bool = True,
+        echoes: int = 0,
     ) -> Generation:
-        """Raises before any work is queued. The caller must close the result."""
+        """Raises before any work is queued. The reply will hold `echoes` copies of each prompt."""
         arrived_at = time.monotonic()
         if len(inputs) * params.n > MAX_CHOICES:
             raise RequestError(f"A request may ask for at most {MAX_CHOICES} choices (prompts times n).", "prompt")
+        claim = exchange.claim
+        prompts: list[Prompt] = []
+        build = functools.partial(self.requests.replies, prompts, params, claim)
 
-        def prepare() -> tuple[list[Prompt], list[Reply]]:
-            prompts, replies = [], []
+        def encode() -> list[Reply] | None:
+            """The replies too, unless they must wait for a grammar."""
             for each in inputs:
-                prompts.append(self.encoder.encode(each, add_bos))
-                replies += self.admission.replies(prompts[-1], params)
-            return prompts, replies
+                prompt = self.requests.checked(self.encoder.encode(each, add_bos, claim), params, claim)
+                echoed = len(prompt.token_ids) * _ECHOED_TOKEN_BYTES + len(prompt.text or "") * _ECHOED_CHARACTER_BYTES
+                claim.add(echoes * echoed, "its prompts in the reply")
+                prompts.append(prompt)
+            return None if needs_grammar(params, prompts[0].turn) else build()
 
         self._check_room()
-        first = inputs[0]
-        has_grammar = params.structured_outputs is not None or (isinstance(first, Chat) and bool(first.toolbox.tools))
-        generation = Generation(
-            *await self.encoding(prepare, first, body_bytes, has_grammar), self.engine, self.metrics
-        )
+        replies = await self.encoding(encode, inputs[0], exchange)
+        if replies is None:
+            replies = await asyncio.wrap_future(self._grammar_jobs.submit(build))
         self._check_room()
+        generation = Generation(prompts=prompts, replies=replies, claim=claim, engine=self.engine, metrics=self.metrics)
+        exchange.generation = generation
         generation.start(arrived_at)
         return generation
 
     def _check_room(self) -> None:
         self.check_health()
         if self.engine.waiting >= self.options.max_num_queued_reqs:
-            raise QueueFullError("The queue is full; try again shortly.")
+            raise OverloadedError("The queue is full; try again shortly.")

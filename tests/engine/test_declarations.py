@@ -44,7 +44,7 @@ def shown(side, properties, **keywords):
 def allows(side, tools, arguments, tool_choice="required"):
     chat = chat_of(ASK, tools=tools, tool_choice=tool_choice, reasoning_effort="low")
     tokens = written_by_the_template(side, chat, calling(("f", arguments)))
-    return side.constraint(side.reply(chat)).allowed_prefix(tokens) == len(tokens)
+    return dialogues.follow(side.constraint(side.reply(chat)), tokens) == len(tokens)
 
 
 @pytest.mark.parametrize("template", ["gemma4_v2", "gemma4_v10", "gptoss"])
@@ -159,7 +159,7 @@ def test_any_walk_through_an_object_with_free_keys_is_json(side):
         constraint = side.constraint(reply)
         tokens = []
         while not constraint.finished:
-            bits = allowed(constraint.masks([])[0])
+            bits = allowed(constraint)
             tokens.append(int(rng.choice([token for token in awkward if bits[token]] or bits.nonzero()[0])))
             constraint.accept(tokens[-1])
         ((_, arguments),) = calls_in(play(reply, tokens))

@@ -18,7 +18,10 @@ def test_the_cpu_rounds_as_the_reference_does(load, tiny_folder, family, option)
     def scores_and_bytes(backend, **flags):
         llm = load(tiny_folder(family), backend, max_num_batched_tokens=32, **flags)
         (output,) = llm.generate(random_prompt(200), SamplingParams(max_tokens=0, prompt_logprobs=0))[0].outputs
-        cache, weights = llm.engine.info.capacity.layout.token_bytes["local"], llm.engine.loaded.model.weights.nbytes
+        cache, weights = (
+            llm.engine.info.capacity.layout.groups["local"].token_bytes,
+            llm.engine.loaded.model.weights.nbytes,
+        )
         return torch.tensor([entry.chosen for entry in output.prompt_logprobs]), cache if "kv" in option else weights
 
     (true, whole_bytes), errors = scores_and_bytes("cpu"), {}

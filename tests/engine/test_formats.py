@@ -325,7 +325,7 @@ def test_a_grammar_allows_what_the_template_writes_and_no_wrong_type(side, templ
     for arguments in (good, good | {"d": "high"}, good | {"e": 1}):
         message = calling(("tide", arguments), reasoning="Hm.", content="Wait." * (choice == "auto"))
         tokens = written_by_the_template(side, chat, message)
-        assert (side.constraint(side.reply(chat)).allowed_prefix(tokens) == len(tokens)) == (arguments is good)
+        assert (dialogues.follow(side.constraint(side.reply(chat)), tokens) == len(tokens)) == (arguments is good)
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import dialogues
-from dialogues import TextSide, allowed, calls_in, chat_of, tool, user
+from dialogues import TextSide, allowed, calls_in, chat_of, follow, tool, user
 from tiny import IDS
 from transom import LLM, SamplingParams
 from transom.errors import GenerationError, RequestError
-from transom.grammar.constraint import Constraints
+from transom.grammar.constraints import Constraints
 
 EOS = IDS["<eos>"]
 
@@ -32,29 +32,40 @@ def test_masks_after_drafts_are_the_masks_that_would_follow(side):
     tokens = side.tokens('{"the": ["日本", -1.5e3]}')
     ahead, stepwise = constraint(side, json_object=True), constraint(side, json_object=True)
     for index, token in enumerate(tokens):
-        drafts = [*tokens[index : index + 3], IDS["<bos>"], token]
-        assert ahead.allowed_prefix(drafts) == len(drafts) - 2
-        masks = ahead.masks(drafts)
-        assert masks.shape == (len(drafts) + 1, -(-side.tokenizer.size // 32))
-        assert np.array_equal(masks[0], stepwise.masks([])[0]) and allowed(masks[0])[token]
+        right = tokens[index:-1][:3]  # a draft of the last token would have no row after it
+        assert ahead.look_ahead([*tokens[index : index + 3], IDS["<bos>"], token]) == right
+        masks = list(ahead.masks)
+        assert [len(mask) for mask in masks] == [-(-side.tokenizer.size // 32)] * (len(right) + 1)
+        assert np.array_equal(allowed(ahead), allowed(stepwise)) and allowed(ahead)[token]
         for each in (ahead, stepwise):
             each.accept(token)
             assert each.finished == (index == len(tokens) - 1)
-        assert stepwise.finished or np.array_equal(masks[1], stepwise.masks([])[0])
+        if right:
+            allowed(stepwise)
+            assert np.array_equal(masks[1], stepwise.masks[0])
+
+
+def test_a_wrong_draft_leaves_no_mask_behind(side):
+    """Both branches reach the same depth inside the same terminal, which is all that llguidance's cache looks at."""
+    branching = constraint(side, grammar='start: "a" WORD "1" | "b" WORD "2"\nWORD: /[x-z]+/')
+    assert branching.look_ahead(side.tokens("ax")) == side.tokens("ax")
+    for token in side.tokens("bx"):
+        branching.accept(token)
+    assert allowed(branching)[side.tokens("12")].tolist() == [0, 1]
 
 
 def test_stop_tokens_are_allowed_only_where_the_text_may_end(side):
     one = side.tokens("1")[0]
     digits = constraint(side, {"stop_token_ids": [IDS["<pad>"]]}, regex=r"\d+")
-    assert np.flatnonzero(allowed(digits.masks([])[0])).tolist() == side.tokens("0123456789")
-    assert [digits.allowed_prefix(drafts) for drafts in ([EOS], [one, EOS, one])] == [0, 2]
+    assert np.flatnonzero(allowed(digits)).tolist() == side.tokens("0123456789")
+    assert [digits.look_ahead(drafts) for drafts in ([EOS], [one, EOS, one])] == [[], [one]]
     digits.accept(one)
-    assert allowed(digits.masks([])[0])[[IDS["<pad>"], EOS, IDS["<bos>"]]].tolist() == [1, 1, 0]
+    assert allowed(digits)[[IDS["<pad>"], EOS, IDS["<bos>"]]].tolist() == [1, 1, 0]
     digits.accept(EOS)
     assert digits.finished
     endless = constraint(side, {"ignore_eos": True}, regex=r"\d+")
     endless.accept(one)
-    assert not (endless.finished or allowed(endless.masks([])[0])[EOS])
+    assert not (endless.finished or allowed(endless)[EOS])
     with pytest.raises(GenerationError, match="grammar"):
         endless.accept(IDS["a"])
 
@@ -63,14 +74,14 @@ def test_space_in_json_is_bounded(side):
     for gap, fits in ((" ", True), ("\n    ", True), ("\n\n", False), (" " * 40, False), ("\n" + " " * 40, False)):
         tokens = side.tokens(f'{{{gap}"a":{gap}1}}')
         schema = {"type": "object", "x-guidance": {"whitespace_flexible": True}}
-        assert (constraint(side, json=schema).allowed_prefix(tokens) == len(tokens)) == fits
+        assert (follow(constraint(side, json=schema), tokens) == len(tokens)) == fits
 
 
 def test_a_grammar_that_cannot_be_undone_takes_no_drafts(side):
     limited = constraint(side, grammar='start: word "."\nword[max_tokens=3]: /[a-z]+/')
-    assert limited.allowed_prefix([IDS["a"]]) == 0
-    assert allowed(limited.masks([IDS["a"]])[0])[IDS["a"]]
     limited.accept(IDS["a"])
+    assert limited.look_ahead([IDS["a"]]) == []
+    assert follow(limited, [IDS["a"]] * 5) == 2
 
 
 CHAIN = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(20_000)} | {"20000": {"type": "null"}}
@@ -106,8 +117,8 @@ def test_a_grammar_applies_after_the_thought(side):
     gemma = TextSide(side.checkpoint.path, "gemma4_v10")
     reply = gemma.reply(chat_of([user("a")], reasoning_effort="low"), structured_outputs={"choice": ["yes", "no"]})
     tokens = gemma.tokens("<|channel>thought\nMaybe {.\n<channel|>yes")
-    assert gemma.constraint(reply).allowed_prefix(tokens) == len(tokens)
-    assert gemma.constraint(reply).allowed_prefix(tokens[:-3] + gemma.tokens("maybe")) == len(tokens) - 3
+    assert follow(gemma.constraint(reply), tokens) == len(tokens)
+    assert follow(gemma.constraint(reply), tokens[:-3] + gemma.tokens("maybe")) == len(tokens) - 3
     output = dialogues.play(reply, tokens)
     assert (output.reasoning, output.text) == ("Maybe {.", "yes")
 

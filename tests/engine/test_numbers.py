@@ -21,7 +21,9 @@ def scored(max_tokens, **more):
 
 def three_wraps(llm):
     capacity = llm.engine.info.capacity
-    return max(100, 3 * capacity.layout.ring_slots(capacity.max_step_tokens) * capacity.layout.page_tokens["local"] + 1)
+    if (slots := capacity.layout.ring_slots(capacity.largest_chunk).get("local")) is None:
+        return 100
+    return 3 * slots * capacity.layout.groups["local"].page_tokens + 1
 
 
 @pytest.mark.parametrize(

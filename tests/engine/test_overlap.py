@@ -11,7 +11,7 @@ from backends import make_backend
 from tiny import random_prompt, reference_model, worst_error
 from transom import SamplingParams
 from transom.errors import GenerationError
-from transom.request import Request
+from transom.request import Generate, Request
 from transom.runner.device import Memory
 
 
@@ -66,7 +66,7 @@ def test_overlapped_and_padded_steps_give_the_same_replies(load, tiny_folder, fa
 
 def test_a_forward_pass_starts_before_the_last_token_is_known(load, tiny_folder):
     engine = load(tiny_folder("llama"), like_a_gpu()).engine
-    engine.add(Request(1, array("i", [5, 6]), 3))
+    engine.add(Request(1, array("i", [5, 6]), Generate(3)))
     seen = [(len(engine.step()), engine.stats().running_tokens) for _ in range(4)]
     assert seen == [(0, 2), (1, 3), (1, 4), (1, 0)]
     assert not engine.busy

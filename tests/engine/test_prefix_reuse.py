@@ -8,7 +8,7 @@ import pytest
 import tiny
 from tiny import WINDOW, random_prompt, reference_model, worst_error
 from transom import SamplingParams
-from transom.request import Decoding, Request
+from transom.request import Decoding, Generate, Request
 
 SCORED = SamplingParams(max_tokens=8, logprobs=2, ignore_eos=True, seed=0)
 
@@ -28,7 +28,9 @@ def test_a_random_mix_of_branching_cancelled_and_preempted_requests(load, tiny_f
                 rng.randint(0, 40), request_id
             )
             engine.add(
-                Request(request_id, array("i", prompt), rng.randint(1, 60), Decoding(logprobs=0), seed=request_id)
+                Request(
+                    request_id, array("i", prompt), Generate(rng.randint(1, 60), Decoding(logprobs=0), seed=request_id)
+                )
             )
             live[request_id] = (prompt, [])
         if live and rng.random() < 0.04:

@@ -21,7 +21,8 @@ def test_two_ranks_equal_one(load, tiny_folder, family):
     one, two = (load(tiny_folder(family), tensor_parallel_size=n, max_num_batched_tokens=32) for n in (1, 2))
     assert two.engine.loaded.model.weights.nbytes < 0.7 * one.engine.loaded.model.weights.nbytes
     assert (
-        two.engine.info.capacity.layout.token_bytes["local"] * 2 == one.engine.info.capacity.layout.token_bytes["local"]
+        two.engine.info.capacity.layout.groups["local"].token_bytes * 2
+        == one.engine.info.capacity.layout.groups["local"].token_bytes
     )
     for ours, theirs in zip(two.generate(prompts, params), one.generate(prompts, params), strict=True):
         assert ours.outputs[0].token_ids == theirs.outputs[0].token_ids

@@ -34,7 +34,7 @@ class Oracle:
         self._texts = [result.prompt_token_ids + output.token_ids for result in results for output in result.outputs]
         self._wrong, self._random = wrong, random.Random(0)
 
-    def propose(self, limits, bar):
+    def propose(self, limits, threshold):
         return {sequence: self._guess(sequence.tokens.tolist(), limit) for sequence, limit in limits.items()}
 
     def _guess(self, tokens, limit):
@@ -47,7 +47,7 @@ class Oracle:
 
 @pytest.fixture
 def always_worthwhile(monkeypatch):
-    monkeypatch.setattr(RowCosts, "bar", lambda *_: 0)
+    monkeypatch.setattr(RowCosts, "threshold", lambda *_: 0)
 
 
 def replies(results):
@@ -105,7 +105,7 @@ def test_drafts_shorten_as_rows_cost_more():
         for _ in range(300):
             rows = streams + noise.randrange(8)
             costs.record(rows, (fixed + slope * rows) * noise.uniform(0.95, 1.05))
-        return worthwhile([0.8] * 15, costs.bar(streams))
+        return worthwhile([0.8] * 15, costs.threshold(streams))
 
     assert length(20, 0.5, 1) > length(20, 5, 1) > length(20, 2, 8) > length(20, 2, 64) == 0
 

@@ -7,11 +7,12 @@ import tiny
 from dialogues import chat_of
 from tiny import IDS
 from transom import SamplingParams
+from transom.claims import Claim
 from transom.errors import RequestError
 from transom.loading.checkpoint import open_checkpoint
 from transom.options import EngineOptions
 from transom.prompts import Prompt, PromptEncoder
-from transom.request import Decoding, Event, Image, Request
+from transom.request import Decoding, Event, Generate, Request, Span
 from transom.text.output import joined
 from transom.text.reply import Reply
 
@@ -132,14 +133,15 @@ def test_refused_chats(make_encoder, pairs, variables, cause):
 
 def test_a_large_image_leaves_less_room_in_a_small_cache(tiny_folder, load):
     llm = load(tiny_folder("gemma3_text"), kv_cache_memory_bytes="512KiB")
-    capacity, image = llm.engine.info.capacity, Image(1, 150, b"", {})
+    capacity, image = llm.engine.info.capacity, Span(start=1, length=150, digest=b"", indivisible=True)
 
     def admitted(length):
-        return llm._admission.replies(Prompt([9] * length, images=(image,)), SamplingParams())[0].request
+        prompt = llm._requests.checked(Prompt([9] * length, spans=(image,)), SamplingParams(), Claim())
+        return llm._requests.replies([prompt], SamplingParams(), Claim())[0].request
 
     request = admitted(160)
-    limit = 160 + request.max_tokens
-    assert request.images == (image,) and limit < capacity.max_model_len
+    limit = 160 + request.task.max_tokens
+    assert request.spans == (image,) and limit < capacity.max_model_len
     assert capacity.layout.pages_for(limit, 150) <= capacity.pages < capacity.layout.pages_for(limit + 1, 150)
     with pytest.raises(RequestError, match=f"maximum context length is {limit} "):
         admitted(limit)
@@ -147,7 +149,9 @@ def test_a_large_image_leaves_less_room_in_a_small_cache(tiny_folder, load):
 
 def reply_to(tokenizer, tokens, min_tokens=0, **params):
     reply = Reply(
-        Request(0, array("i"), len(tokens), Decoding(min_tokens=min_tokens)), SamplingParams(**params), tokenizer
+        Request(0, array("i"), Generate(len(tokens), Decoding(min_tokens=min_tokens))),
+        SamplingParams(**params),
+        tokenizer,
     )
     pieces = []
     for index, token in enumerate(tokens):

@@ -16,7 +16,7 @@ import tiny
 from transom.core import Engine
 from transom.loading.checkpoint import open_checkpoint
 from transom.options import EngineOptions
-from transom.request import Decoding, Request
+from transom.request import Decoding, Generate, Request
 from transom.runner.device import Memory
 from transom_kernels import transfer
 from transom_kernels.cuda.chips import Chip
@@ -78,7 +78,7 @@ def trace(monkeypatch, device_guard):
     monkeypatch.setattr("transom.startup.choose_backend", lambda _: backend.CudaBackend(GPU, torch.bfloat16))
     for module in ("runner.model", "startup"):
         monkeypatch.setattr(f"transom.{module}.measure_memory", lambda *_: Memory(1 << 30))
-    monkeypatch.setattr("transom.runner.runner.download", download)
+    monkeypatch.setattr("transom.runner.results.download", download)
     monkeypatch.setattr(torch.cuda, "Event", mock.Mock())
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype))
     with FakeTensorMode(allow_non_fake_inputs=True):
@@ -103,7 +103,7 @@ def test_steps_never_wait_for_the_device(tmp_path, trace, structure, flags):
     engine = Engine(open_checkpoint(str(tmp_path / "config.json"), options), options)
     decodings = [Decoding(top_k=5, top_p=0.9), Decoding(temperature=0, logprobs=2, repetition_penalty=1.2)]
     for index, decoding in enumerate(decodings):
-        engine.add(Request(index, array("i", range(5, 35)), 3, decoding))
+        engine.add(Request(index, array("i", range(5, 35)), Generate(3, decoding)))
     events = []
     with trace:
         while engine.busy:

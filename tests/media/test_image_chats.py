@@ -89,7 +89,7 @@ def test_a_match_that_ends_inside_a_page_and_at_an_image(load, vision_folder):
     llm = load(vision_folder("two_way"), max_num_batched_tokens=8)
     (start, _), *_ = spans("two_way", llm.chat([user("x", photo(0))], scored(1))[0])
     lead = "x" * (1 + -start % 32 + 16)
-    assert llm.engine.info.capacity.layout.page_tokens["global"] % 32 == 0
+    assert llm.engine.info.capacity.layout.groups["global"].page_tokens % 32 == 0
     _, again = (llm.chat([user(lead, photo(seed))], scored(2))[0] for seed in (0, 1))
     assert again.cached_tokens == spans("two_way", again)[0][0]
     assert worst_error("two_way", [user(lead, photo(1))], again) < TOLERANCE
@@ -139,9 +139,9 @@ def test_image_markers_in_text_stay_text(load, vision_folder, kind):
 def test_a_stream_runs_on_while_the_tower_works(load, vision_folder, monkeypatch):
     llm, work_on, tokens_so_far, tokens = load(vision_folder("gemma3")), Tower.work_on, [], []
 
-    def a_little(tower, image, seconds):
+    def a_little(tower, image, scope, seconds):
         tokens_so_far.append(len(tokens))
-        return work_on(tower, image, 0)
+        return work_on(tower, image, scope, 0)
 
     def step(step=llm.engine.step):
         tokens.extend(events := step())

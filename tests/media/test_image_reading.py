@@ -26,7 +26,7 @@ def reader(vision_folder):
 
 
 def seen(reader, file):
-    return reader.read([data_url(file)])[0].views[0].inputs["pixels"].astype(int)
+    return reader.read([data_url(file)])[0].views[0].encoder_inputs["pixels"].astype(int)
 
 
 def png_claiming(width, height):

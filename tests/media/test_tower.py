@@ -15,6 +15,7 @@ from transom.errors import GenerationError, StartupError
 from transom.loading.sources import open_source
 from transom.media import tower as towers
 from transom.options import EngineOptions
+from transom.request import Scope
 from transom.sizing.planning import plan_server
 
 CPU = torch.device("cpu")
@@ -31,7 +32,7 @@ def image_of(folder, seed=0):
 
 def in_small_steps(tower, image):
     calls = 1
-    while (rows := tower.work_on(image, 0)) is None:
+    while (rows := tower.work_on(image, Scope(), 0)) is None:
         calls += 1
     return rows, calls
 
@@ -61,7 +62,7 @@ def test_features_match_transformers(kind, original_names, tmp_path):
     rows, calls = in_small_steps(tower, image)
     close(rows, features(kind))
     assert calls > (2 if kind == "unified" else 28)  # two blocks, each with at least seven products in two slices
-    assert tower.work_on(image, 0) is rows
+    assert tower.work_on(image, Scope(), 0) is rows
 
 
 def test_gemma3_as_released(vision_folder, tmp_path):
@@ -73,17 +74,19 @@ def test_gemma3_as_released(vision_folder, tmp_path):
     folder = rewritten(vision_folder("gemma3"), tmp_path / "model", released)
     tower = tower_of(folder)
     rounded = copy.deepcopy(tiny_vision.model("gemma3")).bfloat16().float()
-    close(tower.work_on(image_of(folder), 60), features("gemma3", model=rounded))
+    close(tower.work_on(image_of(folder), Scope(), 60), features("gemma3", model=rounded))
     assert tower.nbytes < tower_of(vision_folder("gemma3")).nbytes
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_bfloat16_activations_and_dummy_weights(vision_folder, kind):
     folder, expected = vision_folder(kind), features(kind)
-    rows = tower_of(folder, torch.bfloat16).work_on(image_of(folder), 60)
+    rows = tower_of(folder, torch.bfloat16).work_on(image_of(folder), Scope(), 60)
     assert rows.dtype == torch.bfloat16
     assert (rows - expected).norm() < 0.05 * expected.norm()
-    dummy = towers.load_tower(*tiny_vision.opened(folder), None, CPU, torch.float32).work_on(image_of(folder), 60)
+    dummy = towers.load_tower(*tiny_vision.opened(folder), None, CPU, torch.float32).work_on(
+        image_of(folder), Scope(), 60
+    )
     assert dummy.shape == expected.shape
     assert dummy.isfinite().all()
 
@@ -109,12 +112,14 @@ def test_abandoning_and_failing_leave_the_tower_usable(vision_folder):
     tower, first, second = tower_of(folder), image_of(folder, 0), image_of(folder, 1)
     before = set(threading.enumerate())
     for _ in range(5):
-        assert tower.work_on(first, 0) is None
-    close(tower.work_on(second, 60), features("causal", 1))
-    broken = dataclasses.replace(first, inputs=first.inputs | {"positions": first.inputs["positions"][:5]})
+        assert tower.work_on(first, Scope(), 0) is None
+    close(tower.work_on(second, Scope(), 60), features("causal", 1))
+    broken = dataclasses.replace(
+        first, encoder_inputs=first.encoder_inputs | {"positions": first.encoder_inputs["positions"][:5]}
+    )
     with pytest.raises(GenerationError, match="vision tower failed"):
         in_small_steps(tower, broken)
-    close(tower.work_on(first, 60), features("causal", 0))
+    close(tower.work_on(first, Scope(), 60), features("causal", 0))
     assert set(threading.enumerate()) <= before
 
 
@@ -123,8 +128,8 @@ def test_the_least_recently_used_result_is_dropped(vision_folder, monkeypatch):
     tower, images = tower_of(folder), [image_of(folder, seed) for seed in range(3)]
     monkeypatch.setattr(towers, "KEPT_BYTES", 2 * features("gemma3").nbytes)
     for index in (0, 1, 0, 2):
-        tower.work_on(images[index], 60)
-    assert [tower.work_on(image, 0) is not None for image in images] == [True, False, True]
+        tower.work_on(images[index], Scope(), 60)
+    assert [tower.work_on(image, Scope(), 0) is not None for image in images] == [True, False, True]
 
 
 @pytest.mark.parametrize("kind", tiny_vision.KINDS)
@@ -138,3 +143,10 @@ def test_plan_counts_the_tower(load, vision_folder, kind):
     planned_text, loaded_text = planned_and_loaded(language_model_only=True)
     assert planned_text == loaded_text
     assert planned == pytest.approx(loaded, rel=0.01)
+
+
+def test_results_are_not_shared_between_scopes(vision_folder):
+    folder = vision_folder("gemma3")
+    tower, image = tower_of(folder), image_of(folder)
+    tower.work_on(image, Scope("a"), 60)
+    assert [tower.work_on(image, Scope(salt), 0) is not None for salt in ("a", "b", None)] == [True, False, False]

@@ -51,8 +51,10 @@ class ScriptedEngine:
 
     def submit(self, request, listener):
         self.request, self._listeners[request.id] = request, listener
-        for count, token in enumerate(self.side.tokens(self.script)[: request.max_tokens], 1):
-            finish = "stop" if token in request.decoding.stop_ids else "length" if count == request.max_tokens else None
+        for count, token in enumerate(self.side.tokens(self.script)[: request.task.max_tokens], 1):
+            finish = (
+                "stop" if token in request.decoding.stop_ids else "length" if count == request.task.max_tokens else None
+            )
             event = Event(request.id, token, None, finish, Opening(0, 0, CACHED, []) if count == 1 else None)
             if [token] == self.side.tokens(FAILS):
                 event = Event(request.id, finish_reason="error", error="It broke.")
@@ -70,7 +72,14 @@ class ScriptedEngine:
 def running(tmp_path_factory):
     side = TextSide(dialogues.save_marked(tmp_path_factory.mktemp("marked")), "gemma4_v5")
     engine = ScriptedEngine(side)
-    service = Service("m", ServerOptions(api_key="key"), engine, side.info, side.encoder, side.admission)
+    service = Service(
+        model_name="m",
+        options=ServerOptions(api_key="key"),
+        engine=engine,
+        info=side.info,
+        encoder=side.encoder,
+        requests=side.requests,
+    )
     server = uvicorn.Server(uvicorn.Config(create_app(service), log_config=None, lifespan="off", ws="none"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
@@ -474,7 +483,7 @@ def test_no_misplaced_value_is_a_server_error(api, path, body):
 
 def test_images_reach_the_reader_in_order(api, monkeypatch):
     read, urls = [], [IMAGE, "https://images.example/b.png"]
-    monkeypatch.setattr(api.service.encoder._images, "read", lambda urls: read.append(urls) or [])
+    monkeypatch.setattr(api.service.encoder.images, "read", lambda urls, claim: read.append(urls) or [])
     first, second = ({"type": "input_image", "image_url": url} for url in urls)
     call = {"type": "function_call", "call_id": "1", "name": "tide", "arguments": "{}"}
     respond(api, False, [user([first]), call, {"type": "function_call_output", "call_id": "1", "output": [second]}])
@@ -489,7 +498,7 @@ def test_images_reach_the_reader_in_order(api, monkeypatch):
 
 
 def test_slow_images_hold_up_no_text(api, monkeypatch):
-    reader, release, waiting = api.service.encoder._images, threading.Event(), []
+    reader, release, waiting = api.service.encoder.images, threading.Event(), []
     read = reader.read
     monkeypatch.setattr(reader, "read", lambda urls: urls and (waiting.append(1), release.wait(), read(urls)))
     body = {"messages": [user([{"type": "image_url", "image_url": {"url": IMAGE}}])]}

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from transom.cache.prefix import Node, PrefixIndex
-from transom.cache.retention import Retention, Worth
+from transom.cache.retention import Priority, Retention
 
 
 class PagePool:
@@ -19,7 +19,7 @@ class PagePool:
         self.cached = Retention(capacity)
         self._references: list[int] = []
         self._kinds: dict[int, str] = {}
-        self._worths: dict[int, Worth] = {}  # of held pages: the most that any holder has claimed
+        self._priorities: dict[int, Priority] = {}  # of held pages: the most that any holder has claimed
         self._free: list[int] = []
 
     @property
@@ -45,28 +45,28 @@ class PagePool:
     def hold(self, page: int) -> None:
         if not self._references[page]:
             self.used[self._kinds[page]] += 1
-            self._worths[page] = Worth.NONE
-            if self.cached.worth(page) is not None:
+            self._priorities[page] = Priority.NONE
+            if self.cached.priority(page) is not None:
                 self.cached.remove(page)
         self._references[page] += 1
 
-    def release(self, page: int, worth: Worth) -> None:
+    def release(self, page: int, priority: Priority) -> None:
         assert self._references[page]
         self._references[page] -= 1
-        self._worths[page] = max(self._worths[page], worth)
+        self._priorities[page] = max(self._priorities[page], priority)
         if not self._references[page]:
             self.used[self._kinds[page]] -= 1
             if page in self.index:
-                self.cached.add(page, self._worths[page])
+                self.cached.add(page, self._priorities[page])
             else:
                 self._free.append(page)
 
     def publish(self, node: Node, page: int) -> None:
-        """Make a held page the one that is found for a block. It takes on the worth of the page it displaces."""
+        """Make a held page the one that is found for a block. It takes on the priority of the page it displaces."""
         old = self.index.assign(node, self._kinds[page], page)
-        if old is None or (worth := self.cached.worth(old)) is None:
+        if old is None or (priority := self.cached.priority(old)) is None:
             return
-        self._worths[page] = max(self._worths[page], worth)
+        self._priorities[page] = max(self._priorities[page], priority)
         if old not in self.index:
             self.cached.remove(old)
             self._free.append(old)

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Hashable, Sequence
 
-from transom.request import Image, Request
+from transom.request import Request, Span
 from transom_kernels.geometry import BLOCK_TOKENS
 
 
@@ -24,18 +24,18 @@ class Node:
         return self.children[key]
 
 
-def block_key(tokens: "array[int]", images: Sequence[Image], index: int) -> bytes:
-    """Every image's tokens look alike, so the block in which one starts also holds its digest."""
+def block_key(tokens: "array[int]", spans: Sequence[Span], index: int) -> bytes:
+    """Every span's tokens look alike, so the block in which one starts also holds its digest."""
     key = tokens[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS].tobytes()
-    for image in images:
-        if image.start // BLOCK_TOKENS == index:
-            key += b"%d %s" % (image.start, image.digest)
+    for span in spans:
+        if span.start // BLOCK_TOKENS == index:
+            key += b"%d %s" % (span.start, span.digest)
     return key
 
 
 class PrefixIndex:
     def __init__(self) -> None:
-        self.root = Node(None, None)  # its children are salts, and theirs are first blocks
+        self.root = Node(None, None)  # its children are scopes, and theirs are first blocks
         self._nodes: dict[int, list[Node]] = {}  # those that each page serves, in order
 
     def __contains__(self, page: int) -> bool:
@@ -43,9 +43,9 @@ class PrefixIndex:
 
     def match(self, request: Request, tokens: "array[int]", limit: int) -> list[Node]:
         """The known blocks among the first `limit` tokens."""
-        path, node = [], self.root.children.get(request.cache_salt)
+        path, node = [], self.root.children.get(request.scope)
         for index in range(limit // BLOCK_TOKENS):
-            node = node and node.children.get(block_key(tokens, request.images, index))
+            node = node and node.children.get(block_key(tokens, request.spans, index))
             if node is None:
                 break
             path.append(node)

@@ -6,8 +6,8 @@ from collections import OrderedDict
 _SPARED_SHARE = 1 / 8
 
 
-class Worth(enum.IntEnum):
-    """Lower worths go first, and within one the least recently released page."""
+class Priority(enum.IntEnum):
+    """Lower priorities go first, and within one the least recently released page."""
 
     NONE = 0  # a returning conversation's pages that end no turn; never spared
     LOOSE = 1  # local pages in no anchor's window
@@ -19,7 +19,7 @@ class Worth(enum.IntEnum):
 class Retention:
     """Time is counted in pages released.
 
-    Two rules amend the order of worth. The most recently released share of the cache is spared, or stale anchors
+    Two rules amend the order of priority. The most recently released share of the cache is spared, or stale anchors
     would fill a long-running server and a new document would lose its middle at once. And a conversation that comes
     back after being evicted does not push out those that stayed: with chats taking turns, it would evict the very
     chat that is next, and every one of them would miss.
@@ -27,38 +27,40 @@ class Retention:
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._queues: list[OrderedDict[int, int]] = [OrderedDict() for _ in Worth]  # page -> when it was released
-        self._worths: dict[int, Worth] = {}
+        self._queues: list[OrderedDict[int, int]] = [OrderedDict() for _ in Priority]  # page -> when it was released
+        self._priorities: dict[int, Priority] = {}
         self._evicted: OrderedDict[int, int] = OrderedDict()  # block digest -> when it was released
         self._clock = 0
 
     def __len__(self) -> int:
-        return len(self._worths)
+        return len(self._priorities)
 
-    def worth(self, page: int) -> Worth | None:
-        return self._worths.get(page)
+    def priority(self, page: int) -> Priority | None:
+        return self._priorities.get(page)
 
-    def add(self, page: int, worth: Worth) -> None:
+    def add(self, page: int, priority: Priority) -> None:
         self._clock += 1
-        self._worths[page] = worth
-        self._queues[worth][page] = self._clock
+        self._priorities[page] = priority
+        self._queues[priority][page] = self._clock
 
     def remove(self, page: int) -> None:
-        del self._queues[self._worths.pop(page)][page]
+        del self._queues[self._priorities.pop(page)][page]
 
     def victim(self) -> int:
         spared_after = self._clock - self._capacity * _SPARED_SHARE
-        oldest = [(*next(iter(queue.items())), worth) for worth, queue in enumerate(self._queues) if queue]
-        return next((page for page, when, worth in oldest if when <= spared_after or worth == Worth.NONE), oldest[0][0])
+        oldest = [(*next(iter(queue.items())), priority) for priority, queue in enumerate(self._queues) if queue]
+        return next(
+            (page for page, when, priority in oldest if when <= spared_after or priority == Priority.NONE), oldest[0][0]
+        )
 
     def evict(self, page: int, digest: int) -> None:
-        if self._worths[page] >= Worth.RETURNING:
-            self._evicted[digest] = self._queues[self._worths[page]][page]
+        if self._priorities[page] >= Priority.RETURNING:
+            self._evicted[digest] = self._queues[self._priorities[page]][page]
             if len(self._evicted) > 4 * self._capacity:
                 self._evicted.popitem(last=False)
         self.remove(page)
 
     def returns_too_late(self, digest: int) -> bool:
         """Whether this block was evicted, and had been idle for longer than anything now kept."""
-        when, anchored = self._evicted.pop(digest, None), self._queues[Worth.ANCHORED]
+        when, anchored = self._evicted.pop(digest, None), self._queues[Priority.ANCHORED]
         return when is not None and bool(anchored) and when < next(iter(anchored.values()))

@@ -11,9 +11,10 @@ import tempfile
 import threading
 import time
 import weakref
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection
 from typing import Any
 
+from transom.children import start_child, stop_child
 from transom.distributed.group import LinkedShard
 from transom.errors import StartupError
 from transom.loading.checkpoint import Checkpoint
@@ -30,10 +31,9 @@ class Followers:
         self._processes: list[subprocess.Popen[bytes]] = []
         weakref.finalize(self, _stop, self._processes)
         for rank in range(1, options.tensor_parallel_size):
-            ours, theirs = Pipe()
-            with theirs:
-                command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
-                self._processes.append(subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True))
+            process, socket = start_child(__name__)
+            self._processes.append(process)
+            ours = Connection(socket.detach())
             ours.send((rank, checkpoint, options))
             self._links.append(ours)
         self.shard = LinkedShard(0, options.tensor_parallel_size, backend, self._links)
@@ -62,8 +62,7 @@ class Followers:
 
 def _stop(processes: list[subprocess.Popen[bytes]]) -> None:
     for process in processes:
-        process.kill()
-        process.wait()
+        stop_child(process)
 
 
 def _exit_with(leader: int) -> None:

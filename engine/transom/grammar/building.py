@@ -1,11 +1,12 @@
-"""Builds llguidance grammars, and refuses what cannot be enforced."""
+"""Builds llguidance grammars, and refuses what cannot be enforced. It runs in a worker, since llguidance may crash."""
 
 import json
 from collections.abc import Mapping
 from typing import Any
 
 from transom.errors import RequestError
-from transom.grammar.checking import MAX_CHARACTERS, problem_with
+from transom.grammar.schemas import tightened
+from transom.grammar.trial import MAX_CHARACTERS, problem_with
 from transom.text.tools import Json, Tool, Toolbox, to_json
 
 # Space is bounded, or a model could write it for ever. An answer may be indented.
@@ -41,14 +42,14 @@ class Grammar:
         return self.define(self.new_name().upper(), body)
 
     def json_rule(self, schema: Json) -> str:
-        return self.rule(f"%json {to_json(schema | {'x-guidance': _ARGUMENT_SPACING})}")
+        return self.rule(f"%json {to_json(_for_llguidance(schema, _ARGUMENT_SPACING))}")
 
     def arguments_schema(self, tool: Tool, toolbox: Toolbox) -> Json:
         """What a call must fit, checked. Arguments that a tool does not list are left out unless it invites them."""
         if not (tool.strict or toolbox.required):
             return {"type": "object"}
         schema = tool.parameters
-        _checked([{"json_schema": schema | {"x-guidance": _ARGUMENT_SPACING}}], f"The tool {tool.name}", "tools")
+        _checked([{"json_schema": _for_llguidance(schema, _ARGUMENT_SPACING)}], f"The tool {tool.name}", "tools")
         listed = "properties" in schema and set(schema.get("required", ())) <= set(schema["properties"])
         return schema | {"additionalProperties": False} if listed and not _OPEN_OBJECT_KEYS & set(schema) else schema
 
@@ -61,7 +62,8 @@ class Grammar:
 
 def _answer(structured_outputs: Mapping[str, Any]) -> Json:
     import llguidance
-    from llguidance.gbnf_to_lark import any_to_lark
+
+    from transom.grammar.gbnf import as_lark
 
     subject, param = "The structured output's", "structured_outputs"
     given = [(kind, value) for kind, value in structured_outputs.items() if value is not None and value is not False]
@@ -70,21 +72,25 @@ def _answer(structured_outputs: Mapping[str, Any]) -> Json:
             case [("json_object", True)]:
                 grammar: Json = {"json_schema": {"type": "object", "x-guidance": _ANSWER_SPACING}}
             case [("json", str() | Mapping() as schema)]:
-                grammar = {"json_schema": {**_object(schema), "x-guidance": _ANSWER_SPACING}}
+                grammar = {"json_schema": _for_llguidance(_object(schema), _ANSWER_SPACING)}
             case [("regex", str(pattern))]:
                 grammar = {"lark_grammar": f"start: /{llguidance.regex_to_lark(pattern, 'dw')}/"}
             case [("choice", [_, *_] as choices)] if all(isinstance(choice, str) for choice in choices):
                 grammar = {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(literal, choices))}"}
             case [("grammar", str(source))] if len(source) <= MAX_CHARACTERS:
-                grammar = {"lark_grammar": any_to_lark(source)}
+                grammar = {"lark_grammar": as_lark(source)}
             case _:
                 raise RequestError(f"structured_outputs needs a valid value for exactly one of {_KINDS}.", param)
-    except RequestError:
+    except (RequestError, MemoryError):
         raise
     except Exception as error:  # llguidance's GBNF reader raises nothing more exact
-        raise _unenforceable(f"{subject} {given[0][0]}", str(error), param) from None
+        raise unenforceable(f"{subject} {given[0][0]}", str(error), param) from None
     _checked([grammar], f"{subject} {'schema' if 'json_schema' in grammar else given[0][0]}", param)
     return grammar
+
+
+def _for_llguidance(schema: Mapping[str, Any], spacing: Json) -> Json:
+    return {**tightened(schema), "x-guidance": spacing}
 
 
 def _object(schema: str | Mapping[str, Any]) -> Mapping[str, Any]:
@@ -97,10 +103,10 @@ def _object(schema: str | Mapping[str, Any]) -> Mapping[str, Any]:
 def _checked(grammars: list[Json], subject: str, param: str, names_tokens: bool = False) -> str:
     text = json.dumps({"grammars": grammars})
     if problem := problem_with(text, names_tokens):
-        raise _unenforceable(subject, problem, param)
+        raise unenforceable(subject, problem, param)
     return text
 
 
-def _unenforceable(subject: str, problem: str, param: str) -> RequestError:
+def unenforceable(subject: str, problem: str, param: str) -> RequestError:
     cause = problem if len(problem) < 400 else f"{problem[:150]} ... {problem[-200:]}"
     return RequestError(f"{subject} cannot be enforced: {cause.rstrip('.')}.", param)

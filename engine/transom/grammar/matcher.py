@@ -6,8 +6,7 @@ no step could run. ctypes lets go of the lock in every call.
 
 import ctypes
 import weakref
-from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable
 from ctypes import c_bool, c_char_p, c_int32, c_size_t, c_uint32, c_void_p
 from typing import Any
 
@@ -16,7 +15,13 @@ from llguidance import _lib
 from numpy.typing import NDArray
 
 from transom.errors import GenerationError
+from transom.grammar.watchdog import WATCHDOG
+from transom.request import Spellings
 from transom_kernels.geometry import ceil_div
+
+# llguidance counts parser items and lexer fuel in each mask. But an item of an ambiguous grammar can cost a million
+# times what another does, so each call is also held to this much of its own thread's processor time.
+CALL_SECONDS = 0.3
 
 _LIBRARY = ctypes.CDLL(_lib.__file__)
 
@@ -29,13 +34,17 @@ _new_tokenizer = _function("new_tokenizer", c_void_p, c_void_p, c_char_p, c_size
 _free_tokenizer = _function("free_tokenizer", None, c_void_p)
 _set_defaults = _function("constraint_init_set_defaults", None, c_void_p, c_void_p)
 _new_matcher = _function("new_matcher", c_void_p, c_void_p, c_char_p, c_char_p)
+_clone_matcher = _function("clone_matcher", c_void_p, c_void_p)
 _free_matcher = _function("free_matcher", None, c_void_p)
 _error = _function("matcher_get_error", c_char_p, c_void_p)
 _mask_into = _function("matcher_compute_mask_into", c_int32, c_void_p, c_void_p, c_size_t)
-_consume = _function("matcher_consume_token", c_int32, c_void_p, c_uint32)
-_validate = _function("matcher_validate_tokens", c_int32, c_void_p, c_void_p, c_size_t)
+_consume = _function("matcher_consume_tokens", c_int32, c_void_p, c_void_p, c_size_t)
 _rollback = _function("matcher_rollback", c_int32, c_void_p, c_size_t)
 _is_accepting = _function("matcher_is_accepting", c_bool, c_void_p)
+_new_canceller = _function("matcher_get_cancellation_handle", c_void_p, c_void_p)
+_free_canceller = _function("free_cancellation_handle", None, c_void_p)
+_cancel = _function("cancel", None, c_void_p)
+_is_cancelled = _function("matcher_is_cancelled", c_bool, c_void_p)
 
 
 class _TokenizerInit(ctypes.Structure):
@@ -63,11 +72,17 @@ class _MatcherInit(ctypes.Structure):
 
 
 class TokenIndex:
-    """Every token's bytes, as `spellings.py` packs them. The last token stands for the end of the text."""
+    """llguidance's trie of every token's bytes. The last token stands for the end of the text."""
 
-    def __init__(self, lengths: bytes, spellings: bytes) -> None:
-        self.size = len(lengths) // ctypes.sizeof(c_uint32)
-        init = _TokenizerInit(self.size, self.size - 1, lengths, spellings, use_approximate_greedy_tokenize_fn=True)
+    def __init__(self, spellings: Spellings) -> None:
+        self.size = len(spellings.lengths) // ctypes.sizeof(c_uint32)
+        init = _TokenizerInit(
+            vocab_size=self.size,
+            tok_eos=self.size - 1,
+            token_lens=spellings.lengths,
+            token_bytes=spellings.joined,
+            use_approximate_greedy_tokenize_fn=True,
+        )
         message = ctypes.create_string_buffer(1024)
         self.handle = _new_tokenizer(ctypes.byref(init), message, len(message))
         if not self.handle:
@@ -76,36 +91,59 @@ class TokenIndex:
 
 
 class Matcher:
-    def __init__(self, index: TokenIndex, grammar: str) -> None:
+    """A place in a grammar. After any error it is of no further use."""
+
+    def __init__(self, handle: int, tokens: int) -> None:
+        self.tokens = tokens  # in the vocabulary, with the one for the end of the text
+        self._handle = handle
+        self._canceller = _new_canceller(handle)
+        weakref.finalize(self, _free_matcher, handle).atexit = False
+        weakref.finalize(self, _free_canceller, self._canceller).atexit = False
+        if _error(handle):
+            raise self._failure()
+
+    @classmethod
+    def compile(cls, index: TokenIndex, grammar: str) -> "Matcher":
         init = _MatcherInit()
         _set_defaults(ctypes.byref(init), index.handle)
         init.log_stderr_level = 0  # its warnings quote the request
-        self._words = ceil_div(index.size, 32)
-        self._handle = _new_matcher(ctypes.byref(init), b"llguidance", grammar.encode())
-        weakref.finalize(self, _free_matcher, self._handle).atexit = False
-        self._checked(-1 if _error(self._handle) else 0)
+        return cls(_new_matcher(ctypes.byref(init), b"llguidance", grammar.encode()), index.size)
+
+    def copy(self) -> "Matcher":
+        return Matcher(_clone_matcher(self._handle), self.tokens)
 
     @property
     def accepting(self) -> bool:
+        """Whether the text may end here. `consume` has worked that out already."""
         return bool(_is_accepting(self._handle))
 
-    def mask(self) -> NDArray[np.uint32]:
-        mask = np.empty(self._words, np.uint32)
-        self._checked(_mask_into(self._handle, mask.ctypes.data, mask.nbytes))
+    def mask(self, seconds: float = CALL_SECONDS) -> NDArray[np.uint32]:
+        mask = np.empty(ceil_div(self.tokens, 32), np.uint32)
+        self._call(seconds, _mask_into, mask.ctypes.data, mask.nbytes)
         return mask
 
-    def consume(self, token: int) -> None:
-        self._checked(_consume(self._handle, token))
-
-    def valid_prefix(self, tokens: Sequence[int]) -> int:
-        packed = array("I", tokens)
-        return self._checked(_validate(self._handle, *packed.buffer_info()))
+    def consume(self, tokens: Iterable[int]) -> None:
+        packed = np.fromiter(tokens, np.uint32)
+        self._call(CALL_SECONDS, _consume, packed.ctypes.data, len(packed))
 
     def roll_back(self, tokens: int) -> None:
-        self._checked(_rollback(self._handle, tokens))
+        self._call(CALL_SECONDS, _rollback, tokens)
+        # llguidance keeps its latest mask under a key that says how deep the parser is, but not how it got there.
+        # Other tokens could reach that key and be given the mask, so it is replaced by the one for this place.
+        self.mask()
 
-    def _checked(self, result: int) -> int:
-        if result < 0:
+    def _call(self, seconds: float, function: Any, *arguments: Any) -> None:
+        with WATCHDOG.limit(seconds, self._cancel):
+            status = function(self._handle, *arguments)
+        if status < 0:
+            raise self._failure()
+
+    def _cancel(self) -> None:
+        _cancel(self._canceller)
+
+    def _failure(self) -> GenerationError:
+        if _is_cancelled(self._handle):
+            cause = "one token takes more work than the limit; make it less ambiguous."
+        else:
             cause = (_error(self._handle) or b"").decode(errors="replace").partition("\n")[0]
-            raise GenerationError(f"The grammar could not be followed: {cause[:300]}")
-        return result
+        return GenerationError(f"The grammar could not be followed: {cause[:300]}")

@@ -1,4 +1,4 @@
-"""Runs transformers' image processor, and keeps its result small."""
+"""Runs transformers' image processor, and keeps its result small. It imports torch, so only a worker loads it."""
 
 import hashlib
 from typing import Any
@@ -8,7 +8,7 @@ import PIL.Image
 
 from transom.media.processors import open_processor
 from transom.media.vision import Vision
-from transom.request import Image
+from transom.request import Span
 
 
 class Preprocessor:
@@ -22,7 +22,7 @@ class Preprocessor:
         shift = -np.broadcast_to(mean, 3) / std
         self._levels = {"scale": scale.astype(np.float32), "shift": shift.astype(np.float32)}
 
-    def views(self, photo: PIL.Image.Image) -> tuple[Image, ...]:
+    def views(self, photo: PIL.Image.Image) -> tuple[Span, ...]:
         """The whole photo, then any crops. None has its place in a prompt yet."""
         made = self._processor(photo, do_resize=True, do_rescale=False, do_normalize=False)
         if "image_position_ids" not in made:
@@ -32,10 +32,10 @@ class Preprocessor:
         length = int(made["num_soft_tokens_per_image"][0])
         return (self._view(length, pixels=patches[real], positions=positions[real]),)
 
-    def _view(self, length: int, **arrays: Any) -> Image:
+    def _view(self, length: int, **arrays: Any) -> Span:
         inputs = {name: np.ascontiguousarray(array) for name, array in (arrays | self._levels).items()}
         digest = hashlib.sha256()
         for name, array in inputs.items():
             digest.update(f"{name} {array.dtype} {array.shape}".encode())
             digest.update(array.data)
-        return Image(0, length, digest.digest(), inputs)
+        return Span(length=length, digest=digest.digest(), encoder_inputs=inputs)

@@ -15,7 +15,7 @@ from transom.loading.tensors import TensorSource
 from transom.media.pausing import Pausable
 from transom.media.vision import describe_vision
 from transom.options import EngineOptions
-from transom.request import Image
+from transom.request import Scope, Span
 from transom.sizing.tower import KEPT_BYTES
 
 if TYPE_CHECKING:
@@ -23,45 +23,51 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_Key = tuple[Scope, bytes]  # a hit skips the tower, so across scopes it would show who has sent an image
+
 
 class Tower:
     def __init__(self, encoder: "Encoder", device: torch.device, dtype: torch.dtype) -> None:
         self._encoder, self._device, self._dtype = encoder, device, dtype
-        self._results: OrderedDict[bytes, Tensor] = OrderedDict()
-        self._job: tuple[bytes, Pausable] | None = None
+        self._results: OrderedDict[_Key, Tensor] = OrderedDict()
+        self._job: tuple[_Key, Pausable] | None = None
         self.nbytes = sum(tensor.nbytes for tensor in itertools.chain(encoder.parameters(), encoder.buffers()))
 
-    def work_on(self, image: Image, seconds: float) -> Tensor | None:
+    def work_on(self, image: Span, scope: Scope, seconds: float) -> Tensor | None:
         """`[image.length, hidden size]`, or None if about `seconds` more were not enough. Callers share the rows.
 
         Starting on another image abandons the one in progress.
         """
-        if image.digest in self._results:
-            self._results.move_to_end(image.digest)
-            return self._results[image.digest]
-        if self._job is None or self._job[0] != image.digest:
-            self._end_job()
-            self._job = image.digest, Pausable(functools.partial(self._encode, image))
+        key = (scope, image.digest)
+        if key in self._results:
+            self._results.move_to_end(key)
+            return self._results[key]
+        if self._job is None or self._job[0] != key:
+            self.abandon()
+            self._job = key, Pausable(functools.partial(self._encode, image))
         try:
             rows = self._job[1].advance(seconds)
         except Exception as error:
-            self._end_job()
+            self.abandon()
             logger.exception("The vision tower failed.")
             raise GenerationError(f"The vision tower failed on an image: {str(error)[:200]}") from None
         if rows is not None:
-            self._end_job()
-            self._results[image.digest] = rows
+            self.abandon()
+            self._results[key] = rows
             while sum(kept.nbytes for kept in self._results.values()) > KEPT_BYTES:
                 self._results.popitem(last=False)
         return rows
 
-    def _end_job(self) -> None:
+    def abandon(self) -> None:
+        """Drop the image in progress, if there is one."""
         if self._job is not None:
             self._job[1].close()
             self._job = None
 
-    def _encode(self, image: Image) -> Tensor:
-        inputs = {name: torch.tensor(array, device=self._device) for name, array in image.inputs.items()}
+    def _encode(self, image: Span) -> Tensor:
+        inputs = {
+            name: torch.tensor(array, device=self._device) for name, array in (image.encoder_inputs or {}).items()
+        }
         pixels = (inputs["pixels"].view(-1, 3) * inputs["scale"] + inputs["shift"]).view_as(inputs["pixels"])
         rows: Tensor = self._encoder(pixels, inputs.get("positions")).to(self._dtype)
         if len(rows) != image.length:

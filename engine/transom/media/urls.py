@@ -8,7 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import aiohttp
 from yarl import URL
 
-from transom.errors import RequestError
+from transom.claims import Claim
+from transom.errors import TransomError
+from transom.media.errors import bad_image
 
 MAX_BYTES = 20 * 2**20
 MAX_REDIRECTS = 5
@@ -16,21 +18,18 @@ MAX_URL_LENGTH = 16_384
 FETCH_SECONDS = 15.0  # for all of a request's images together
 
 
-def bad_image(index: int, fault: str) -> RequestError:
-    return RequestError(f"Image {index + 1} {fault}.", "messages", "invalid_image")
-
-
-def read_urls(urls: Sequence[str], hosts: Collection[str]) -> list[bytes]:
-    """Nothing is fetched unless every URL is allowed."""
+def read_urls(urls: Sequence[str], hosts: Collection[str], claim: Claim) -> list[bytes]:
+    """Nothing is fetched unless every URL is allowed. The files' bytes are added to `claim`."""
     files, remote = {}, {}
     for index, url in enumerate(urls):
         if url[:5].lower() == "data:":
             files[index] = _inline(index, url)
+            claim.add(len(files[index]), "its images' files")
         else:
             remote[index] = _allowed(index, url, hosts)
     if remote:
         with ThreadPoolExecutor(1) as pool:  # the caller's thread may run an event loop, as a notebook's does
-            files |= pool.submit(asyncio.run, _fetch_all(remote, hosts)).result()
+            files |= pool.submit(asyncio.run, _fetch_all(remote, hosts, claim)).result()
     return [files[index] for index in range(len(urls))]
 
 
@@ -68,28 +67,29 @@ def _allowed(index: int, text: str, hosts: Collection[str], redirected_from: URL
     return url
 
 
-async def _fetch_all(urls: dict[int, URL], hosts: Collection[str]) -> dict[int, bytes]:
+async def _fetch_all(urls: dict[int, URL], hosts: Collection[str], claim: Claim) -> dict[int, bytes]:
     headers = {"User-Agent": "transom", "Accept-Encoding": "identity"}
     async with aiohttp.ClientSession(
         headers=headers, auto_decompress=False, cookie_jar=aiohttp.DummyCookieJar()
     ) as session:
         try:
             async with asyncio.TaskGroup() as group:
-                tasks = {index: group.create_task(_fetch(session, index, url, hosts)) for index, url in urls.items()}
+                fetches = {index: _fetch(session, index, url, hosts, claim) for index, url in urls.items()}
+                tasks = {index: group.create_task(fetch) for index, fetch in fetches.items()}
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
     return {index: task.result() for index, task in tasks.items()}
 
 
-async def _fetch(session: aiohttp.ClientSession, index: int, url: URL, hosts: Collection[str]) -> bytes:
+async def _fetch(session: aiohttp.ClientSession, index: int, url: URL, hosts: Collection[str], claim: Claim) -> bytes:
     try:
         async with asyncio.timeout(FETCH_SECONDS):
             for _ in range(MAX_REDIRECTS + 1):
                 async with session.get(url, allow_redirects=False) as response:
                     if response.status not in (301, 302, 303, 307, 308):
-                        return await _body(index, response)
+                        return await _body(index, response, claim)
                     url = _allowed(index, response.headers.get("Location", ""), hosts, url)
-    except RequestError:
+    except TransomError:
         raise
     except TimeoutError:
         raise bad_image(index, f"did not arrive from {url.host} within {FETCH_SECONDS:g} seconds") from None
@@ -98,12 +98,13 @@ async def _fetch(session: aiohttp.ClientSession, index: int, url: URL, hosts: Co
     raise bad_image(index, f"redirects more than {MAX_REDIRECTS} times")
 
 
-async def _body(index: int, response: aiohttp.ClientResponse) -> bytes:
+async def _body(index: int, response: aiohttp.ClientResponse, claim: Claim) -> bytes:
     if response.status != 200:
         raise bad_image(index, f"could not be fetched: {response.url.host} answered {response.status}")
     _check_size(index, response.content_length or 0)
     body = bytearray()
     async for piece in response.content.iter_any():
+        claim.add(len(piece), "its images' files")
         body += piece
         _check_size(index, len(body))
     return bytes(body)

@@ -49,7 +49,7 @@ class Stack(Decoder):
     def __call__(self, stream: Tensor, batch: Batch) -> Tensor:
         inputs = self.layer_inputs(stream, batch)
         normed = self.ops.norm(stream, self._gains[0], self.spec.norm_eps)
-        for block, layer, own, next_gain in zip(self.blocks, batch, inputs, self._gains[1:], strict=True):
+        for block, layer, own, next_gain in zip(self.blocks, batch.layers, inputs, self._gains[1:], strict=True):
             stream, normed = block.attend(stream, normed, layer)
             normed = block.feed_forward(stream, normed, own, next_gain)
         return normed

@@ -70,7 +70,7 @@ class _Decoder(Decoder):
     def __call__(self, stream: Tensor, batch: Batch) -> Tensor:
         ops, inputs = self.ops, self._inputs(stream, batch)
         streams = ops.plain(_levelled, stream, *(project(stream) for project in self._widen))
-        for block, layer, own in zip(self._blocks, batch, inputs, strict=True):
+        for block, layer, own in zip(self._blocks, batch.layers, inputs, strict=True):
             streams = block(streams, own, layer)
         others = (project(x) for project, x in zip(self._narrow, streams[1:], strict=True))
         mean = ops.plain(lambda *each: _levelled(*each).mean(dim=0), streams[0], *others)
@@ -111,7 +111,7 @@ class _Block(Block):
         predicted = ops.plain(self._predict, streams, self._route(streams[0]))
         normed = ops.norm(predicted[0], self.before_attention, eps)
         update = self.attention(normed, layer)
-        predicted, normed = layer.continuing(predicted, dim=1), layer.continuing(normed)
+        predicted, normed = layer.keep_output_rows(predicted, dim=1), layer.keep_output_rows(normed)
         laurel = ops.norm(self._laurel_out(self._laurel_in(normed)), self._laurel_gain, eps)
         active = ops.plain(lambda first: first + normed + laurel, predicted[0])
         before_mlp = ops.add_norm(active, update, self.after_attention, self.before_mlp, eps, 0.5**0.5)

@@ -70,7 +70,7 @@ class Attention:
 
     def __call__(self, x: Tensor, layer: LayerBatch) -> Tensor:
         ops, spec = self._ops, self._spec
-        q = layer.continuing(ops.rotate_and_store(self._qkv(x), self.norms, layer.rotation, layer.pages, layer.written))
+        q = layer.attending(ops.rotate_and_store(self._qkv(x), self.norms, layer.rotation, layer.pages, layer.written))
         if self._scale_queries:
             q = ops.plain(self._scale_queries, q, layer.queries.position)
         mixed = ops.attend(q, layer.pages, layer.queries, spec.attention_scale, spec.attention_softcap, self._sinks)
@@ -82,8 +82,8 @@ def head_norms(spec: ModelSpec, index: int, weights: Weights, values: bool) -> H
     layer = spec.layers[index]
     names = [f"layers.{index}.self_attn.{norm}" for norm in ("q_norm", "k_norm")]
     if not layer.shares_cache:
-        weights.key_gains[layer.table] = weights.gain(names[1], layer.kv.key_width)
-    gains = weights.stacked([weights.gain(names[0], layer.kv.key_width), weights.key_gains[layer.table]])
+        weights.key_gains[layer.cache.name] = weights.gain(names[1], layer.kv.key_width)
+    gains = weights.stacked([weights.gain(names[0], layer.kv.key_width), weights.key_gains[layer.cache.name]])
     return HeadNorms(gains, spec.norm_eps, values)
 
 
@@ -154,7 +154,7 @@ class Block:
         self.after_mlp = gain("post_feedforward") if norms_updates else None
 
     def attend(self, stream: Tensor, normed: Tensor, layer: LayerBatch) -> tuple[Tensor, Tensor]:
-        update, stream = self.attention(normed, layer), layer.continuing(stream)
+        update, stream = self.attention(normed, layer), layer.keep_output_rows(stream)
         return stream, self.ops.add_norm(stream, update, self.after_attention, self.before_mlp, self.eps)
 
     def feed_forward(self, stream: Tensor, normed: Tensor, own_input: Tensor | None, next_gain: Tensor) -> Tensor:

@@ -28,8 +28,8 @@ class PerLayerGemma(Gemma3):
         """The arguments are defaults."""
         spec = Gemma3.describe(self, config)
         owners = len(spec.layers) - config.amount("num_kv_shared_layers", shared)
-        last_of_kind = {layer.table: layer.kv for layer in spec.layers[: max(0, owners)]}
-        if owners and any(last_of_kind.get(layer.table) != layer.kv for layer in spec.layers[owners:]):
+        last_of_kind = {layer.cache.name: layer.kv for layer in spec.layers[: max(0, owners)]}
+        if owners and any(last_of_kind.get(layer.cache.name) != layer.kv for layer in spec.layers[owners:]):
             raise StartupError("The model's num_kv_shared_layers leaves a layer with no cache of its kind to read.")
         width = config.amount("hidden_size_per_layer_input", per_layer_width)
         return replace(
@@ -72,7 +72,7 @@ class PerLayerInputs:
                 .contiguous()
             )
 
-        return batch.continuing(ops.plain(combine))
+        return batch.per_layer_rows(ops.plain(combine))
 
 
 class PerLayerUpdate:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from transom.cache.kinds import CacheKind, Full, Window
 from transom_kernels.geometry import Activation, KVShape
 
 
@@ -16,13 +17,9 @@ class LayerSpec:
     two_way_images: bool = False  # whether an image's tokens see each other both ways
 
     @property
-    def table(self) -> str:
-        """Which of a sequence's page tables it reads."""
-        return "local" if self.window else "global"
-
-    @property
-    def kind(self) -> str:
-        return "shared" if self.shares_cache else self.table
+    def cache(self) -> CacheKind:
+        """The kind of cache that it reads."""
+        return Window(self.window) if self.window else Full()
 
     @property
     def projected_columns(self) -> int:

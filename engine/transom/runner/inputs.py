@@ -1,70 +1,122 @@
-"""A step's plan as arrays on the host. This is all that a rank needs in order to run it."""
+"""A step as arrays on the host. This is all that a rank needs in order to run it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from transom.scheduler import Plan
-from transom.sequence import Sequence
+from transom.request import Span
+from transom.sequence import SequenceState
+from transom.step import Chunk, Step
 
 Ints: TypeAlias = NDArray[np.int32]
 
-_PAD_TOKEN = 0  # an image's rows look up its per-layer embeddings
+# It stands for a token that is still on the device. Encoded rows also look up its per-layer embeddings.
+_PAD_TOKEN = 0
 
 
-@dataclass(frozen=True)
+class EncodedRows(NamedTuple):
+    """Embeddings that replace those of a run of rows."""
+
+    first_row: int
+    embeddings: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
 class StepInputs:
+    """The first five fields have an entry for each row. A *run* is one sequence's rows."""
+
     tokens: Ints
-    sequence: Ints  # each row's place in the tables
+    sequence: Ints  # its place in the tables
     position: Ints
-    newest: Ints  # the last position that a row sees, looking only backwards
-    image_end: Ints  # the same, where an image's tokens see each other
-    tables: dict[str, Ints]  # by kind
+    newest: Ints  # the last position that it sees, looking only backwards
+    span_end: Ints  # the same, on layers where a bidirectional span's tokens see each other
+    tables: dict[str, Ints]  # by group
     run_lengths: list[int]
-    logit_counts: list[int]  # how many rows, at the end of each run, need logits
-    replayable: bool  # every row needs logits, and may be computed apart from the rest of its run
-    images: list[tuple[int, Tensor]] = field(default_factory=list)  # a first row, and the embeddings from there
+    output_counts: list[int]  # how many rows, at the end of each run, need hidden states
+    replayable: bool  # every row is sampled from, and may be computed apart from the rest of its run
+    encoded: list[EncodedRows] = field(default_factory=list)
 
 
-def step_inputs(plan: Plan) -> StepInputs:
-    tokens: list[int] = []
-    positions: list[int] = []
-    images = []
-    for s, count in plan.items():
-        for image in s.request.images:
-            if s.computed <= image.start < s.computed + count:
-                images.append((len(tokens) + image.start - s.computed, s.embeddings[image]))
-        known = s.tokens[s.computed : s.computed + count]
-        tokens += known
-        tokens += ([_PAD_TOKEN] if s.awaiting else s.drafts)[: count - len(known)]
-        positions += range(s.computed, s.computed + count)
-    ids, position, counts = np.array(tokens, np.int32), np.array(positions, np.int32), list(plan.values())
-    image_end = position.copy()
-    for row, embeddings in images:
-        ids[row : row + len(embeddings)] = _PAD_TOKEN
-        image_end[row : row + len(embeddings)] = position[row] + len(embeddings) - 1
-    owner = np.arange(len(plan), dtype=np.int32).repeat(counts)
-    logit_counts = [max(0, s.computed + count - s.reusable) for s, count in plan.items()]
-    decoding = logit_counts == counts and not images and all(s.gap == 1 for s in plan)
-    tables = page_tables(plan)
-    return StepInputs(ids, owner, position, position, image_end, tables, counts, logit_counts, decoding, images)
+def step_inputs(step: Step, embeddings: Mapping[Span, Tensor]) -> StepInputs:
+    token_list: list[int] = []
+    position_list: list[int] = []
+    for chunk in step.chunks:
+        known = chunk.sequence.tokens[chunk.start : chunk.start + chunk.known]
+        token_list += known
+        token_list += [_PAD_TOKEN] * (chunk.known - len(known))
+        token_list += chunk.drafts
+        position_list += range(chunk.start, chunk.stop)
+    tokens = np.array(token_list, np.int32)
+    position = np.array(position_list, np.int32)
+
+    span_end = position.copy()
+    encoded = []
+    for span, rows, within in _spans_in(step.chunks):
+        if span.bidirectional:
+            span_end[rows] = span.stop - 1
+        if span.encoder_inputs is not None:
+            tokens[rows] = _PAD_TOKEN
+            encoded.append(EncodedRows(rows.start, embeddings[span][within]))
+
+    run_lengths = [chunk.rows for chunk in step.chunks]
+    return StepInputs(
+        tokens=tokens,
+        sequence=_run_numbers(run_lengths),
+        position=position,
+        newest=position,
+        span_end=span_end,
+        tables=page_tables(chunk.sequence for chunk in step.chunks),
+        run_lengths=run_lengths,
+        output_counts=[chunk.output_rows for chunk in step.chunks],
+        replayable=step.is_decode and not encoded,
+        encoded=encoded,
+    )
 
 
-def page_tables(sequences: Iterable[Sequence]) -> dict[str, Ints]:
-    held, tables = [sequence.pages.tables for sequence in sequences], {}
-    for kind in held[0]:
-        table = tables[kind] = np.zeros((len(held), max(len(own[kind].entries) for own in held)), np.int32)
-        for row, own in zip(table, held, strict=True):
-            row[: len(own[kind].entries)] = own[kind].entries
+def page_tables(sequences: Iterable[SequenceState]) -> dict[str, Ints]:
+    """For each group, `[sequences, entries]`."""
+    held = [sequence.pages.tables for sequence in sequences]
+    tables = {}
+    for name in held[0]:
+        entries = [own[name].entries for own in held]
+        tables[name] = np.zeros((len(held), max(map(len, entries))), np.int32)
+        for row, own_entries in zip(tables[name], entries, strict=True):
+            row[: len(own_entries)] = own_entries
     return tables
 
 
 def idle_inputs(run_lengths: list[int], widths: dict[str, int], page: int, replayable: bool) -> StepInputs:
     """A step of this shape that touches only one page."""
-    owner = np.arange(len(run_lengths), dtype=np.int32).repeat(run_lengths)
-    zeros, tables = np.zeros_like(owner), {k: np.full((len(run_lengths), n), page, np.int32) for k, n in widths.items()}
-    return StepInputs(zeros, owner, zeros, zeros, zeros, tables, run_lengths, run_lengths, replayable)
+    zeros = np.zeros(sum(run_lengths), np.int32)
+    return StepInputs(
+        tokens=zeros,
+        sequence=_run_numbers(run_lengths),
+        position=zeros,
+        newest=zeros,
+        span_end=zeros,
+        tables={name: np.full((len(run_lengths), width), page, np.int32) for name, width in widths.items()},
+        run_lengths=run_lengths,
+        output_counts=run_lengths,
+        replayable=replayable,
+    )
+
+
+def _run_numbers(run_lengths: list[int]) -> Ints:
+    return np.arange(len(run_lengths), dtype=np.int32).repeat(run_lengths)
+
+
+def _spans_in(chunks: list[Chunk]) -> Iterator[tuple[Span, slice, slice]]:
+    """Each span that a chunk overlaps, with the overlap as rows of the step and as rows of the span."""
+    first_row = 0
+    for chunk in chunks:
+        for span in chunk.sequence.request.spans:
+            start = max(span.start, chunk.start)
+            stop = min(span.stop, chunk.stop)
+            if start < stop:
+                rows = slice(first_row + start - chunk.start, first_row + stop - chunk.start)
+                yield span, rows, slice(start - span.start, stop - span.start)
+        first_row += chunk.rows

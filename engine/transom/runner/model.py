@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,14 +15,18 @@ from transom.loading.sources import open_source
 from transom.loading.weights import Weights
 from transom.models.registry import FAMILIES
 from transom.options import EngineOptions
-from transom.runner.batch import Batch, BatchBuilder, Placed
+from transom.runner.batch import BatchBuilder, DeviceInputs
 from transom.runner.device import Memory, cache_dtype, measure_memory
 from transom.runner.inputs import StepInputs, idle_inputs
 from transom.runner.replay import Replayer
 from transom.sizing.capacity import Capacity
-from transom_kernels.geometry import ceil_div
 from transom_kernels.paging import LayerPages
 from transom_kernels.reference.backend import Backend
+
+
+class ForwardOutput(NamedTuple):
+    hidden: Tensor  # [output rows, hidden size]
+    not_finite: Tensor | None  # a flag for each row of the step; None if every row is sampled from, which shows it
 
 
 class Model:
@@ -36,7 +41,11 @@ class Model:
         self.weights = Weights(self.source, self.spec, backend, shard, options.quantization, dummy_codings)
         self.decoder = FAMILIES[self.spec.family].build(self.spec, self.weights)
         self.weights.finish()
-        self.batch: Batch | None = None  # the latest that was not replayed
+
+    @property
+    def layers_run(self) -> int:
+        """Rises during a step that is not replayed, however slow."""
+        return self._batches.layers_run
 
     def memory(self) -> Memory:
         self._shard.order("memory")
@@ -54,14 +63,10 @@ class Model:
         for layer, place in zip(layers, layout.layers, strict=True):
             if not layer.shares_cache:
                 offset = place.offset // layout.itemsize
-                self.last_owners[layer.table] = LayerPages(self._arena, offset, place.page_tokens, layer.kv)
-            pages.append(self.last_owners[layer.table])
+                self.last_owners[layer.cache.name] = LayerPages(self._arena, offset, place.page_tokens, layer.kv)
+            pages.append(self.last_owners[layer.cache.name])
         self._batches = BatchBuilder(layers, pages, self.backend)
-        widths = {
-            "local": layout.table_slots(max(capacity.max_step_tokens, capacity.largest_image)),
-            "global": ceil_div(capacity.max_model_len, layout.page_tokens["global"]),
-        }
-        self._widths = {kind: widths[kind] for kind in layout.kinds}
+        self._widths = layout.table_widths(capacity.largest_chunk, capacity.max_model_len)
         sizes = [] if self._options.enforce_eager else list(self.backend.replay_sizes)
         if self.backend.asynchronous and self._options.spec_method in ("auto", "none"):  # each sequence has one row
             del sizes[bisect.bisect_left(sizes, capacity.max_sequences) + 1 :]
@@ -73,26 +78,26 @@ class Model:
 
     def rehearse(self, run_lengths: list[int], replayable: bool = False) -> Tensor:
         """Run a step of this shape that belongs to no request."""
-        return self.forward(idle_inputs(run_lengths, self._widths, self._spare_page, replayable))
+        return self.forward(idle_inputs(run_lengths, self._widths, self._spare_page, replayable)).hidden
 
     @torch.inference_mode()
-    def forward(self, inputs: StepInputs, fill_tokens: Callable[[Tensor], object] | None = None) -> Tensor:
-        """The hidden state of each row that needs logits. `fill_tokens` writes those that the host lacks."""
+    def forward(self, inputs: StepInputs, fill_tokens: Callable[[Tensor], object] | None = None) -> ForwardOutput:
+        """`fill_tokens` writes those that the host lacks."""
         self._shard.order("forward", inputs)
-        replayed = self.replayer.place(inputs)
-        placed = replayed or self._batches.place(inputs)
+        replayed = self.replayer.upload(inputs)
+        uploaded = replayed or self._batches.upload(inputs)
         if fill_tokens:
-            fill_tokens(placed.tokens)
-        self._shard.from_leader(placed.tokens)
+            fill_tokens(uploaded.tokens)
+        self._shard.from_leader(uploaded.tokens)
 
-        def run(placed: Placed) -> Tensor:
-            self.batch = self._batches.batch(placed)
-            stream = self.decoder.embed(placed.tokens)
-            for row, embeddings in inputs.images:
-                stream[row : row + len(embeddings)].copy_(embeddings, non_blocking=True)
-            return self.decoder(stream, self.batch)
+        def run(on_device: DeviceInputs) -> Tensor:
+            stream = self.decoder.embed(on_device.tokens)
+            for first_row, embeddings in inputs.encoded:
+                stream[first_row : first_row + len(embeddings)].copy_(embeddings, non_blocking=True)
+            return self.decoder(stream, self._batches.batch(on_device))
 
-        return self.replayer.run(replayed, run)[: len(inputs.tokens)] if replayed else run(placed)
+        hidden = self.replayer.run(replayed, run)[: len(inputs.tokens)] if replayed else run(uploaded)
+        return ForwardOutput(hidden, uploaded.not_finite)
 
     @torch.inference_mode()
     def follow_logits(self, rows: int) -> None:

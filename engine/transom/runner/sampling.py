@@ -1,30 +1,36 @@
-"""Each sequence's sampling settings and history, as the arrays that a draw takes."""
+"""Each sequence's sampling settings and history, as the arrays that the sampling kernels take."""
 
 import copy
 import hashlib
 import itertools
 import math
 from array import array
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
-from transom.request import Request
-from transom.sequence import Sequence
+from transom.request import Generate, Request
+from transom.sequence import SequenceState
 from transom_kernels.sampling import Sampling
 
+Mask: TypeAlias = NDArray[np.uint32]  # a bit for each token that is allowed
 
-class _Edits:
-    """One sequence's logit edits, kept up to date a token at a time."""
+
+class LogitEdits:
+    """One sequence's biases and penalties, kept up to date a token at a time."""
 
     def __init__(self, request: Request) -> None:
-        self.tokens, self.penalties, self.shifts = array("q"), array("f"), array("f")
-        self._decoding = decoding = request.decoding
+        decoding = request.decoding
+        self.tokens = array("q")
+        self.penalties = array("f")  # each divides a positive logit, and multiplies a negative one
+        self.shifts = array("f")
+        self.generated = 0
+        self._decoding = decoding
         self._slots: dict[int, int] = {}
         self._counts: dict[int, int] = {}
-        self.generated = 0
         self._stops_held = decoding.min_tokens > 0
         self._penalised = bool(
             decoding.repetition_penalty != 1 or decoding.presence_penalty or decoding.frequency_penalty
@@ -46,8 +52,8 @@ class _Edits:
             for stop in self._decoding.stop_ids:
                 self._set_shift(stop)
 
-    def after(self, draft: int) -> "_Edits":
-        """As they would be if a draft were right."""
+    def after(self, draft: int) -> "LogitEdits":
+        """The edits as they would be if a draft were right."""
         if not (self._penalised or self._stops_held):
             return self
         edits = copy.copy(self)
@@ -65,50 +71,60 @@ class _Edits:
         return self._slots[token]
 
     def _set_shift(self, token: int) -> None:
-        decoding, count = self._decoding, self._counts.get(token, 0)
-        shift = (
-            decoding.logit_bias.get(token, 0)
-            - count * decoding.frequency_penalty
-            - bool(count) * decoding.presence_penalty
-        )
-        self.shifts[self._slot(token)] = -math.inf if self._stops_held and token in decoding.stop_ids else shift
+        decoding = self._decoding
+        shift = decoding.logit_bias.get(token, 0)
+        if count := self._counts.get(token):
+            shift = shift - count * decoding.frequency_penalty - decoding.presence_penalty
+        if self._stops_held and token in decoding.stop_ids:
+            shift = -math.inf
+        self.shifts[self._slot(token)] = shift
 
 
-class DrawRow(NamedTuple):
-    """One token to draw."""
+class SampleRow(NamedTuple):
+    """One token to sample."""
 
-    request: Request
+    task: Generate
+    choice: int
     position: int
-    edits: _Edits
-    mask: NDArray[np.int32] | None
+    edits: LogitEdits
+    mask: Mask | None
 
 
 class SamplingBuilder:
+    """Keeps each sequence's edits, for as long as the sequence lives."""
+
     def __init__(self) -> None:
-        self._edits: WeakKeyDictionary[Sequence, _Edits] = WeakKeyDictionary()
+        self._edits: WeakKeyDictionary[SequenceState, LogitEdits] = WeakKeyDictionary()
 
-    def rows(self, sequence: Sequence, drafts: list[int]) -> list[DrawRow]:
-        """For its next token, and for the one after each draft."""
+    def rows(self, sequence: SequenceState, drafts: Sequence[int], masks: Sequence[Mask]) -> list[SampleRow]:
+        """A row for its next token, and one for the token after each draft. With no grammar there are no masks."""
+        request = sequence.request
+        assert isinstance(request.task, Generate)
         if sequence not in self._edits:
-            self._edits[sequence] = _Edits(sequence.request)
-        now = self._edits[sequence]
-        for token in sequence.tokens[len(sequence.request.prompt) + now.generated :]:
-            now.add(token)
-        masks = sequence.constraint.masks(drafts) if sequence.constraint else itertools.repeat(None)
-        each = zip(itertools.accumulate(drafts, _Edits.after, initial=now), masks, strict=False)
-        return [DrawRow(sequence.request, len(sequence.tokens) + i, *own) for i, own in enumerate(each)]
+            self._edits[sequence] = LogitEdits(request)
+        current = self._edits[sequence]
+        for token in sequence.tokens[len(request.prompt) + current.generated :]:
+            current.add(token)
+        return [
+            SampleRow(
+                request.task, request.choice, len(sequence.tokens) + index, edits, masks[index] if masks else None
+            )
+            for index, edits in enumerate(itertools.accumulate(drafts, LogitEdits.after, initial=current))
+        ]
 
 
-def sampling_of(rows: list[DrawRow]) -> Sampling:
-    edits, decodings = [row.edits for row in rows], [row.request.decoding for row in rows]
-    masks, masked = [row.mask for row in rows if row.mask is not None], itertools.count()
+def sampling_of(rows: list[SampleRow]) -> Sampling:
+    edits = [row.edits for row in rows]
+    decodings = [row.task.decoding for row in rows]
+    masks = [row.mask for row in rows if row.mask is not None]
+    mask_numbers = itertools.count()
     return Sampling(
         edit_starts=np.cumsum([0] + [len(own.tokens) for own in edits]),
         edit_tokens=np.concatenate([own.tokens for own in edits]),
         edit_penalties=np.concatenate([own.penalties for own in edits]),
         edit_shifts=np.concatenate([own.shifts for own in edits]),
-        mask_of=np.array([-1 if row.mask is None else next(masked) for row in rows], np.int64),
-        masks=np.stack(masks) if masks else np.empty((0, 0), np.int32),
+        mask_of=np.array([-1 if row.mask is None else next(mask_numbers) for row in rows], np.int64),
+        masks=np.stack(masks).view(np.int32) if masks else np.empty((0, 0), np.int32),
         temperature=np.array([decoding.temperature for decoding in decodings], np.float32),
         top_k=np.array([decoding.top_k for decoding in decodings], np.int64),
         top_p=np.array([decoding.top_p for decoding in decodings], np.float32),
@@ -117,6 +133,6 @@ def sampling_of(rows: list[DrawRow]) -> Sampling:
     )
 
 
-def _noise_key(row: DrawRow) -> bytes:
+def _noise_key(row: SampleRow) -> bytes:
     """It depends on nothing else, so a seed survives batching, preemption and drafts."""
-    return hashlib.blake2b(f"{row.request.seed} {row.request.choice} {row.position}".encode(), digest_size=8).digest()
+    return hashlib.blake2b(f"{row.task.seed} {row.choice} {row.position}".encode(), digest_size=8).digest()

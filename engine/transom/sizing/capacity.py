@@ -28,6 +28,11 @@ class Capacity:
     max_step_tokens: int
     largest_image: int = 0
 
+    @property
+    def largest_chunk(self) -> int:
+        """The most rows that one sequence has in a step."""
+        return max(self.max_step_tokens, self.largest_image)
+
     def sequences_at_once(self, pages_each: int) -> int:
         return min(self.pages // pages_each, self.max_sequences)
 

@@ -1,5 +1,6 @@
 """Gemma 4's own drafters: a few small blocks that read the target's pages and hold no cache."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
@@ -20,8 +21,8 @@ from transom.options import EngineOptions
 from transom.runner.batch import BatchBuilder
 from transom.runner.inputs import StepInputs, page_tables
 from transom.runner.model import Model
-from transom.sequence import Sequence
-from transom.speculation.tuning import Chances, worthwhile
+from transom.sequence import SequenceState
+from transom.speculation.tuning import HitRates, worthwhile
 from transom_kernels.weights import Matrix
 
 _PRIOR = 0.7
@@ -46,15 +47,15 @@ class MtpDrafter:
         weights.finish()
         self.nbytes = weights.nbytes + self._head.nbytes
         self._batches: BatchBuilder | None = None  # the target has no pages yet
-        self._states: WeakKeyDictionary[Sequence, tuple[Tensor, Chances]] = WeakKeyDictionary()
-        self._drafts: dict[Sequence, list[int]] = {}
+        self._states: WeakKeyDictionary[SequenceState, tuple[Tensor, HitRates]] = WeakKeyDictionary()
+        self._drafts: dict[SequenceState, list[int]] = {}
 
-    def propose(self, limits: dict[Sequence, int], bar: float) -> dict[Sequence, list[int]]:
+    def propose(self, limits: dict[SequenceState, int], threshold: float) -> dict[SequenceState, list[int]]:
         lengths = {}
         for sequence in filter(self._states.__contains__, limits):
             chances = self._states[sequence][1]
             chances.fade(0, _DOUBT)
-            if length := worthwhile([chances[0]] * limits[sequence], bar):
+            if length := worthwhile([chances[0]] * limits[sequence], threshold):
                 lengths[sequence] = length
         self._drafts = {}
         if lengths:
@@ -62,22 +63,32 @@ class MtpDrafter:
             self._drafts = {sequence: run[:n] for (sequence, n), run in zip(lengths.items(), runs, strict=True)}
         return self._drafts
 
-    def observe(self, sequence: Sequence, tokens: int, hidden: Tensor) -> None:
-        chances = self._states[sequence][1] if sequence in self._states else Chances([_PRIOR])
-        for draft, token in zip(self._drafts.pop(sequence, ()), sequence.tokens[-tokens:], strict=False):
+    def observe(self, sequence: SequenceState, tokens: Sequence[int], hidden: Tensor) -> None:
+        chances = self._states[sequence][1] if sequence in self._states else HitRates([_PRIOR])
+        for draft, token in zip(self._drafts.pop(sequence, ()), tokens, strict=False):
             chances.observe(0, draft == token)
         self._states[sequence] = hidden.clone(), chances
 
     @torch.inference_mode()
-    def run(self, sequences: list[Sequence], steps: int) -> list[tuple[Tensor, Tensor]]:
+    def run(self, sequences: list[SequenceState], steps: int) -> list[tuple[Tensor, Tensor]]:
         """Each step's best tokens and their logits. All steps stand at the newest token, which is not yet cached."""
         target = self._target
-        pages = [target.last_owners[layer.table] for layer in self._layers]
+        pages = [target.last_owners[layer.cache.name] for layer in self._layers]
         self._batches = self._batches or BatchBuilder(self._layers, pages, target.backend)
         newest, position = np.array([(s.tokens[-1], s.computed) for s in sequences], np.int32).T
         owner, ones, seen = np.arange(len(sequences), dtype=np.int32), [1] * len(sequences), position - 1
-        inputs = StepInputs(newest, owner, position, seen, seen, page_tables(sequences), ones, ones, False)
-        batch = self._batches.batch(self._batches.place(inputs))
+        inputs = StepInputs(
+            tokens=newest,
+            sequence=owner,
+            position=position,
+            newest=seen,
+            span_end=seen,
+            tables=page_tables(sequences),
+            run_lengths=ones,
+            output_counts=ones,
+            replayable=True,
+        )
+        batch = self._batches.batch(self._batches.upload(inputs))
         tokens, hidden, results = batch.tokens, torch.stack([self._states[s][0] for s in sequences]), []
         for _ in range(steps):
             normed = self._decoder(self._narrow(torch.cat([target.decoder.embed(tokens), hidden], dim=1)), batch)
@@ -90,13 +101,13 @@ def _matched_layers(spec: ModelSpec, config: Config, target: ModelSpec) -> list[
     """The drafter's layers, on the target's pages. Its window includes both ends, so it holds one key more."""
     if "assistant" not in str(config.values.get("model_type")):
         raise StartupError("--spec-model must be a Gemma 4 drafter, of type gemma4_assistant; choose the target's own.")
-    theirs = {layer.table: (layer.window, layer.kv) for layer in target.layers if not layer.shares_cache}
+    theirs = {layer.cache.name: (layer.window, layer.kv) for layer in target.layers if not layer.shares_cache}
     layers = []
     for layer in spec.layers:
-        window, kv = theirs.get(layer.table, (None, layer.kv))
+        window, kv = theirs.get(layer.cache.name, (None, layer.kv))
         sizes = (target.family, target.hidden_size, target.vocab_size, window, kv.heads, kv.key_width)
         own = (spec.family, config.count("backbone_hidden_size"), spec.vocab_size, layer.window)
-        if sizes != (*own, layer.kv.heads, layer.kv.key_width) or layer.table not in theirs:
+        if sizes != (*own, layer.kv.heads, layer.kv.key_width) or layer.cache.name not in theirs:
             raise StartupError("The drafter was made for a model of another size; choose the target's own.")
         layers.append(replace(layer, kv=kv, window=window and window + 1))
     return layers

@@ -2,12 +2,13 @@
 
 import bisect
 from array import array
+from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from transom.sequence import Sequence
-from transom.speculation.tuning import Chances, worthwhile
+from transom.sequence import SequenceState
+from transom.speculation.tuning import HitRates, worthwhile
 
 # A longer match is a better guess. These are the kinds, and each one's chance before any is seen.
 _MATCHES = (2, 3, 5, 8, 16)
@@ -18,22 +19,22 @@ class NgramDrafter:
     longest, nbytes = 15, 0
 
     def __init__(self) -> None:
-        self._chances: WeakKeyDictionary[Sequence, Chances] = WeakKeyDictionary()
-        self._guesses: WeakKeyDictionary[Sequence, list[tuple[int, int]]] = WeakKeyDictionary()  # kind and token
+        self._chances: WeakKeyDictionary[SequenceState, HitRates] = WeakKeyDictionary()
+        self._guesses: WeakKeyDictionary[SequenceState, list[tuple[int, int]]] = WeakKeyDictionary()  # kind and token
 
-    def propose(self, limits: dict[Sequence, int], bar: float) -> dict[Sequence, list[int]]:
+    def propose(self, limits: dict[SequenceState, int], threshold: float) -> dict[SequenceState, list[int]]:
         drafts = {}
         for sequence, limit in limits.items():
             matched, tokens = continuation(sequence.tokens, limit)
             kinds = [bisect.bisect_right(_MATCHES, matched + i) - 1 for i in range(len(tokens))]
-            chances = self._chances.get(sequence) or self._chances.setdefault(sequence, Chances(_PRIORS))
+            chances = self._chances.get(sequence) or self._chances.setdefault(sequence, HitRates(_PRIORS))
             self._guesses[sequence] = list(zip(kinds, tokens, strict=True))
-            drafts[sequence] = tokens[: worthwhile([chances[kind] for kind in kinds], bar)]
+            drafts[sequence] = tokens[: worthwhile([chances[kind] for kind in kinds], threshold)]
         return drafts
 
-    def observe(self, sequence: Sequence, tokens: int, hidden: Tensor) -> None:
+    def observe(self, sequence: SequenceState, tokens: Sequence[int], hidden: Tensor) -> None:
         """A guess that was not worth checking still shows whether it would have been right."""
-        for (kind, guess), token in zip(self._guesses.pop(sequence, ()), sequence.tokens[-tokens:], strict=False):
+        for (kind, guess), token in zip(self._guesses.pop(sequence, ()), tokens, strict=False):
             self._chances[sequence].observe(kind, guess == token)
             if guess != token:
                 return

@@ -7,10 +7,10 @@ _MEMORY = 0.9  # of a chance, for each new trial
 _STEP_MEMORY = 0.98
 _PRIOR_SPREAD = 0.5  # the assumed cost of a row weighs as much as this variance in rows seen
 _MARGIN = 1.25
-_LOWEST_BAR = 0.15
+_LOWEST_THRESHOLD = 0.15
 
 
-class Chances:
+class HitRates:
     """Recent hit rates, for each of a few kinds of guess."""
 
     def __init__(self, priors: Sequence[float]) -> None:
@@ -48,21 +48,21 @@ class RowCosts:
         self._variance = _STEP_MEMORY * (self._variance + share * more_rows**2)
         self._covariance = _STEP_MEMORY * (self._covariance + share * more_rows * more_seconds)
 
-    def bar(self, streams: int) -> float:
+    def threshold(self, streams: int) -> float:
         """The chance above which one more row yields tokens faster than a step with no drafts does."""
         if not self._seconds:
             return _MARGIN * streams / (streams + self._free_rows)
         assumed = self._seconds / (self._rows + self._free_rows)
         slope = max(0, self._covariance + _PRIOR_SPREAD * assumed) / (self._variance + _PRIOR_SPREAD)
         fixed = max(self._seconds - slope * self._rows, 1e-9)
-        return max(_LOWEST_BAR, _MARGIN * slope * streams / (fixed + slope * streams))
+        return max(_LOWEST_THRESHOLD, _MARGIN * slope * streams / (fixed + slope * streams))
 
 
-def worthwhile(chances: Sequence[float], bar: float) -> int:
+def worthwhile(chances: Sequence[float], threshold: float) -> int:
     """How many of a run of guesses to check. Each counts only if all before it were right."""
     reached = 1.0
     for length, chance in enumerate(chances):
         reached *= chance
-        if reached < bar:
+        if reached < threshold:
             return length
     return len(chances)

@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from transom.claims import Claim
 from transom.errors import RequestError, StartupError
 from transom.media.reader import ImageReader, Picture
 from transom.text.formats.format import ChatFormat, ReplyStart, Turn
@@ -99,7 +100,7 @@ class ChatTemplate:
         if self._turn_end.token is not None:
             self.stop_ids.add(self._turn_end.token)
 
-    def render(self, chat: Chat, images: ImageReader) -> Rendered:
+    def render(self, chat: Chat, images: ImageReader, claim: Claim) -> Rendered:
         with sent_as("messages", chat.messages_field):
             try:
                 variables = self._variables | self._request_variables(chat)
@@ -110,7 +111,7 @@ class ChatTemplate:
             if len(entries) > MAX_MESSAGES:
                 raise refusal("messages", f"may hold at most {MAX_MESSAGES} messages")
             urls = [image.url for message in messages for image in message.images]
-            pictures = images.read(urls)
+            pictures = images.read(urls, claim)
             text = self._prompt(chat, entries, tools, variables)
             start = ReplyStart.CONTINUING if chat.continue_final_message else self.format.reply_start(text)
             text = images.expand(text, pictures)

@@ -66,10 +66,11 @@ class Tokenizer:
     def token_bytes(self, token: int) -> bytes:
         """Empty for the padding rows that some models have past their vocabulary."""
         if token not in self._bytes:
-            self._bytes[token] = self._spell(token)
+            self._bytes[token] = self.spell(token)
         return self._bytes[token]
 
-    def _spell(self, token: int) -> bytes:
+    def spell(self, token: int) -> bytes:
+        """`token_bytes`, with nothing kept."""
         piece = self.piece(token)
         if self._byte_level:
             plain = token in self._added or not set(piece) <= _BYTE_OF.keys()

@@ -7,7 +7,6 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from transom.errors import TransomError
 from transom_server.api import chat, completions, messages, responses, status, tokenize
 from transom_server.api.errors import refuse
 from transom_server.api.gate import Gate
@@ -21,9 +20,9 @@ def create_app(service: Service) -> FastAPI:
     app.state.service = service
     for module in (chat, completions, responses, messages, tokenize, status, dashboard):
         app.include_router(module.router)
-    for kind in (TransomError, RequestValidationError, HTTPException, Exception):
+    for kind in (RequestValidationError, HTTPException):  # FastAPI would answer these itself; the gate has the rest
         app.add_exception_handler(kind, refuse)
-    app.add_middleware(Gate, api_key=service.options.api_key, origins=service.options.allowed_origins)
+    app.add_middleware(Gate, service=service)
     if origins := service.options.allowed_origins:
         app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
     return app

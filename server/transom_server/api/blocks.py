@@ -57,9 +57,10 @@ class BlocksReply(GenerationReply[BodyT]):
     @abstractmethod
     def ended(self, error: TransomError | None) -> Iterator[Json]: ...
 
-    def whole(self, pieces: dict[int, list[Output]]) -> bytes:
-        for output in pieces[0]:
-            list(self._advance(output))
+    def collect(self, index: int, output: Output) -> None:
+        list(self._advance(output))
+
+    def whole(self) -> bytes:
         return encode(self.body_object())
 
     def events(self, index: int, output: Output) -> bytes:

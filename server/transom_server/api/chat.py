@@ -5,10 +5,10 @@ from fastapi import APIRouter, Response
 from transom.text.output import Output, ToolCall
 from transom.text.tools import Json
 from transom_server.api.choices import ChoicesReply
-from transom_server.api.dependencies import BodyBytes, ServiceDependency
+from transom_server.api.dependencies import ExchangeDependency, JsonRoute, ServiceDependency
 from transom_server.api.schema import ChatFields, GenerationBody, require
 
-router = APIRouter()
+router = APIRouter(route_class=JsonRoute)
 
 
 class ChatBody(GenerationBody, ChatFields):
@@ -38,7 +38,7 @@ class _ChatReply(ChoicesReply[ChatBody]):
 
     def extras(self, first: bool) -> Json:
         wanted = first and self.request.return_token_ids
-        return {"prompt_token_ids": self.generation.prompts[0].token_ids} if wanted else {}
+        return {"prompt_token_ids": list(self.generation.prompts[0].token_ids)} if wanted else {}
 
     def _call(self, call: ToolCall) -> Json:
         entry: Json = {"index": call.index} if self.request.stream else {}
@@ -51,9 +51,10 @@ class _ChatReply(ChoicesReply[ChatBody]):
 
 
 @router.post("/v1/chat/completions")
-async def create_chat_completion(body: ChatBody, service: ServiceDependency, body_bytes: BodyBytes) -> Response:
+async def create_chat_completion(body: ChatBody, service: ServiceDependency, exchange: ExchangeDependency) -> Response:
     service.check_model(body.model)
     require(body.logprobs or not body.top_logprobs, "top_logprobs needs logprobs to be true.", "top_logprobs")
     params = body.sampling_params(body.top_logprobs if body.logprobs else None, None, max_tokens=None)
-    chat = await service.off_loop(body.chat, body_bytes)
-    return _ChatReply(service, body, await service.generate([chat], params, body_bytes))
+    chat = await service.off_loop(body.chat, len(exchange.body))
+    generation = await service.generate([chat], params, exchange, echoes=1 if body.return_token_ids else 0)
+    return _ChatReply(service, body, generation)

@@ -3,6 +3,7 @@
 import time
 import uuid
 from abc import abstractmethod
+from collections import defaultdict
 from typing import TypeVar
 
 from transom.errors import TransomError
@@ -17,6 +18,7 @@ from transom_server.service import Service
 BodyT = TypeVar("BodyT", bound=GenerationBody)
 
 _DONE = b"data: [DONE]\n\n"
+_BATCH = 32
 
 
 class ChoicesReply(GenerationReply[BodyT]):
@@ -30,6 +32,8 @@ class ChoicesReply(GenerationReply[BodyT]):
         super().__init__(service, request, generation)
         self.tokenizer, self.repeats_prompt = service.encoder.tokenizer, request.return_token_ids
         self._begun: set[int] = set()
+        self._latest: dict[int, list[Output]] = defaultdict(list)
+        self._batches: dict[int, list[Output]] = defaultdict(list)
         self._envelope = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_object if request.stream else self.whole_object,
@@ -56,7 +60,15 @@ class ChoicesReply(GenerationReply[BodyT]):
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelled)
 
-    def whole(self, pieces: dict[int, list[Output]]) -> bytes:
+    def collect(self, index: int, output: Output) -> None:
+        """Pieces are joined in batches, since one that stands alone is several times the size of its token."""
+        latest = self._latest[index]
+        latest.append(output)
+        if len(latest) == _BATCH or output.finish_reason:
+            self._batches[index].append(joined(self._latest.pop(index)))
+
+    def whole(self) -> bytes:
+        pieces = self._batches
         # Choice by choice, since one call to the JSON encoder holds the interpreter until it returns.
         choices = (encode(self._choice(index, joined(pieces.pop(index)), True)) for index in sorted(pieces))
         head = encode(self._envelope | {"usage": self._usage()} | self.extras(True))

@@ -11,12 +11,12 @@ from transom.text.output import Output
 from transom.text.reply import Detokenizer
 from transom.text.tools import Json
 from transom_server.api.choices import ChoicesReply
-from transom_server.api.dependencies import BodyBytes, ServiceDependency
+from transom_server.api.dependencies import ExchangeDependency, JsonRoute, ServiceDependency
 from transom_server.api.schema import GenerationBody, TokenIds, require
 from transom_server.generation import Generation
 from transom_server.service import Service
 
-router = APIRouter()
+router = APIRouter(route_class=JsonRoute)
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's
 
@@ -57,7 +57,7 @@ class _CompletionReply(ChoicesReply[CompletionBody]):
                 "text_offset": offsets,
             }
         if first and self.request.return_token_ids:
-            choice["prompt_token_ids"] = prompt.token_ids
+            choice["prompt_token_ids"] = list(prompt.token_ids)
         return choice
 
     def _top(self, token: int, scores: Logprobs) -> dict[str, float]:
@@ -69,11 +69,13 @@ class _CompletionReply(ChoicesReply[CompletionBody]):
 
 
 @router.post("/v1/completions")
-async def create_completion(body: CompletionBody, service: ServiceDependency, body_bytes: BodyBytes) -> Response:
+async def create_completion(body: CompletionBody, service: ServiceDependency, exchange: ExchangeDependency) -> Response:
     service.check_model(body.model)
     require(body.prompt != [], "prompt must not be an empty list.", "prompt")
     prompts: list[Any] = (
         body.prompt if isinstance(body.prompt, list) and not isinstance(body.prompt[0], int) else [body.prompt]
     )
     params = body.sampling_params(body.logprobs, body.logprobs if body.echo else None, _DEFAULT_MAX_TOKENS)
-    return _CompletionReply(service, body, await service.generate(prompts, params, body_bytes, body.add_special_tokens))
+    copies = params.n if body.echo or body.return_token_ids else 0
+    generation = await service.generate(prompts, params, exchange, add_bos=body.add_special_tokens, echoes=copies)
+    return _CompletionReply(service, body, generation)

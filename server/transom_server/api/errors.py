@@ -1,6 +1,7 @@
 """Every failure, as OpenAI's error object, or as Anthropic's on its routes."""
 
 import json
+import logging
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
@@ -8,12 +9,20 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from transom.errors import RequestError, TransomError
+from transom.errors import OverloadedError, RequestError, TooLargeError, describe_fault
 from transom.prompts import TooLongError
 from transom_server.engine_client import EngineDownError
-from transom_server.service import QueueFullError, UnknownModelError
+from transom_server.service import UnknownModelError
 
-_STATUSES = [(UnknownModelError, 404), (RequestError, 400), (QueueFullError, 429), (EngineDownError, 503)]
+logger = logging.getLogger(__name__)
+
+_STATUSES = [
+    (UnknownModelError, 404),
+    (TooLargeError, 413),
+    (RequestError, 400),
+    (OverloadedError, 429),
+    (EngineDownError, 503),
+]
 _GENERATING_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
 _TYPES = {
     401: "authentication_error",
@@ -28,11 +37,14 @@ _ANTHROPIC_TYPES = {413: "request_too_large", 500: "api_error", 503: "overloaded
 def error_object(error: Exception) -> tuple[int, dict[str, Any]]:
     if isinstance(error, RequestValidationError):
         error = _as_request_error(error)
+    if isinstance(error, HTTPException) and isinstance(error.__cause__, RequestError):  # FastAPI wraps a parser's
+        error = error.__cause__
     if isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
+        status = error.status_code
+        message = error.detail
     else:
         status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)
-        message = str(error) if isinstance(error, TransomError) else "Internal error; see the server's log."
+        message = describe_fault(error, logger)
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
     param, code = (error.param, error.code) if isinstance(error, RequestError) else (None, None)
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
@@ -68,9 +80,8 @@ def count_unstarted(request: Request, outcome: str) -> None:
 
 def _as_request_error(error: RequestValidationError) -> RequestError:
     first = error.errors()[0]
-    cause = first.get("ctx", {}).get("error")
-    if first["type"] == "json_invalid":
-        return RequestError(f"The body is not valid JSON: {cause}.")
+    if isinstance(cause := first.get("ctx", {}).get("error"), RequestError):
+        return cause
     if len(first["loc"]) == 1:
         return RequestError("The body must be a JSON object, sent with Content-Type: application/json.")
     param = str(first["loc"][1])[:100]

@@ -1,5 +1,6 @@
-"""Checks that come before a request's body is parsed."""
+"""The boundary round every request: the checks before its body is parsed, and the end of all that it holds."""
 
+import asyncio
 import ipaddress
 import secrets
 from collections.abc import Sequence
@@ -10,35 +11,78 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from transom_server.api.body_limits import check_size, check_structure
-from transom_server.api.errors import count_unstarted, refuse
+from transom.claims import Claim
+from transom_server.api.body import check_size, measure_json
+from transom_server.api.errors import count_unstarted, error_response, refuse
 from transom_server.dashboard.routes import PAGE_FILES
+from transom_server.exchange import Exchange
+from transom_server.service import Service
 
 _OPEN_PATHS = ("/health", "/metrics", *PAGE_FILES)  # for probes, scrapers and browsers; they reveal no text
+_REQUEST_BYTES = 48 << 10  # its connection, tasks and objects, beside its head and body
+_PIECE_BYTES = 256 << 10
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, api_key: str | None, origins: Sequence[str]) -> None:
-        self._app, self._api_key, self._origins = app, api_key, origins
+    """Admits a request, stops its work if the client hangs up, and answers for any error that its route lets out."""
+
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app = app
+        self._service = service
+        self._api_key = service.options.api_key
+        self._origins: Sequence[str] = service.options.allowed_origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
+        exchange = Exchange(Claim(self._service.memory))
+        request.state.exchange = exchange
+        sender = _Sender(send)
         try:
             self._check_origin(request.headers)
             if scope["path"] not in _OPEN_PATHS:
                 self._check_key(request.headers)
-            unread = [await _checked_body(request)]
-        except HTTPException as error:
-            await (await refuse(request, error))(scope, receive, send)
-            return
+            if scope["path"] in _OPEN_PATHS or request.method != "POST":  # no such route reads a body
+                await self._app(scope, receive, sender)
+            else:
+                await self._read_body(request, exchange)
+                await self._run_until_hang_up(request, sender)
         except ClientDisconnect:
-            count_unstarted(request, "aborted")
-            return
+            if not (exchange.generation or sender.started):
+                count_unstarted(request, "aborted")
+        except Exception as error:
+            if exchange.generation:
+                exchange.generation.close("error")
+            response = error_response(error, scope["path"]) if exchange.generation else await refuse(request, error)
+            if not sender.started:  # otherwise uvicorn closes the connection
+                await response(scope, receive, sender)
+        finally:
+            exchange.close()
 
-        async def replay() -> Message:
-            return {"type": "http.request", "body": unread.pop()} if unread else await receive()
+    async def _read_body(self, request: Request, exchange: Exchange) -> None:
+        check_size(int(request.headers.get("content-length", 0)))
+        head_bytes = sum(len(name) + len(value) for name, value in request.headers.raw) + len(request.scope["path"])
+        exchange.claim.add(_REQUEST_BYTES + 2 * head_bytes, "its head")
+        received = bytearray()
+        async for chunk in request.stream():
+            check_size(len(received) + len(chunk))
+            exchange.claim.add(len(chunk), "its body")
+            received += chunk
+        exchange.body = body = bytes(received)
+        del received
+        exchange.parsed_bytes = await self._service.off_loop(lambda: measure_json(body), len(body))
+        exchange.claim.add(exchange.parsed_bytes, "its body")
 
-        await self._app(scope, replay, send)
+    async def _run_until_hang_up(self, request: Request, sender: "_Sender") -> None:
+        answering = asyncio.ensure_future(self._app(request.scope, request.receive, sender))
+        over = asyncio.ensure_future(request.receive())  # the body has been read, so only the end can come
+        try:
+            await asyncio.wait((answering, over), return_when=asyncio.FIRST_COMPLETED)
+            if not (answering.done() or sender.finished):
+                raise ClientDisconnect
+            await answering
+        finally:
+            answering.cancel()
+            over.cancel()
 
     def _check_origin(self, headers: Headers) -> None:
         origin = headers.get("origin")
@@ -56,17 +100,25 @@ class Gate:
             raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
 
 
-async def _checked_body(request: Request) -> bytes:
-    check_size(int(request.headers.get("content-length", 0)))
-    chunks, size = [], 0
-    async for chunk in request.stream():
-        chunks.append(chunk)
-        size += len(chunk)
-        check_size(size)
-    body = b"".join(chunks)
-    if body:
-        await request.app.state.service.off_loop(lambda: check_structure(body), size)
-    return body
+class _Sender:
+    """Sends a long body in pieces, each once the client has taken the last, so that it stays under its claim."""
+
+    def __init__(self, send: Send) -> None:
+        self.started = False
+        self.finished = False
+        self._send = send
+
+    async def __call__(self, message: Message) -> None:
+        self.started = True
+        if message["type"] != "http.response.body":
+            await self._send(message)
+            return
+        body = message.get("body", b"")
+        starts = range(0, max(1, len(body)), _PIECE_BYTES)
+        for start in starts[:-1]:
+            await self._send({**message, "body": body[start : start + _PIECE_BYTES], "more_body": True})
+        await self._send({**message, "body": body[starts[-1] :]})
+        self.finished = not message.get("more_body", False)
 
 
 def _is_own(origin: str, host: str | None) -> bool:

@@ -8,11 +8,11 @@ from transom.errors import TransomError
 from transom.text.output import Output
 from transom.text.tools import Json, arguments_object, to_json
 from transom_server.api.blocks import BlocksReply, ContentBlock
-from transom_server.api.dependencies import BodyBytes, ServiceDependency
+from transom_server.api.dependencies import ExchangeDependency, JsonRoute, ServiceDependency
 from transom_server.api.errors import anthropic_error_object
 from transom_server.api.messages_request import MessagesBody
 
-router = APIRouter()
+router = APIRouter(route_class=JsonRoute)
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 
@@ -99,15 +99,15 @@ def _delta(block: ContentBlock, delta: Json) -> Json:
 
 
 @router.post("/v1/messages")
-async def create_message(body: MessagesBody, service: ServiceDependency, body_bytes: BodyBytes) -> Response:
+async def create_message(body: MessagesBody, service: ServiceDependency, exchange: ExchangeDependency) -> Response:
     service.check_model(body.model)
-    chat = await service.off_loop(body.chat, body_bytes)
-    return _MessagesReply(service, body, await service.generate([chat], body.sampling_params(), body_bytes))
+    chat = await service.off_loop(body.chat, len(exchange.body))
+    return _MessagesReply(service, body, await service.generate([chat], body.sampling_params(), exchange))
 
 
 @router.post("/v1/messages/count_tokens")
-async def count_tokens(body: MessagesBody, service: ServiceDependency, body_bytes: BodyBytes) -> dict[str, int]:
+async def count_tokens(body: MessagesBody, service: ServiceDependency, exchange: ExchangeDependency) -> dict[str, int]:
     service.check_model(body.model)
-    chat = await service.off_loop(body.chat, body_bytes)
-    prompt = await service.encoding(lambda: service.encoder.encode(chat), chat, body_bytes)
+    chat = await service.off_loop(body.chat, len(exchange.body))
+    prompt = await service.encoding(lambda: service.encoder.encode(chat, claim=exchange.claim), chat, exchange)
     return {"input_tokens": len(prompt.token_ids)}

@@ -1,11 +1,9 @@
-"""Sends a generation as one JSON body or as server-sent events, and stops it when the client hangs up."""
+"""Sends a generation as one JSON body or as server-sent events."""
 
-import asyncio
 import functools
 import json
 import time
 from abc import abstractmethod
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
@@ -15,7 +13,6 @@ from starlette.types import Receive, Scope, Send
 from transom.errors import TransomError
 from transom.text.output import Output
 from transom.text.tools import Json
-from transom_server.api.errors import error_response
 from transom_server.api.schema import SamplingBody
 from transom_server.generation import Generation
 from transom_server.service import Service
@@ -39,12 +36,19 @@ class GenerationReply(Response, Generic[BodyT]):
 
     def __init__(self, service: Service, request: BodyT, generation: Generation) -> None:
         super().__init__()
-        self.request, self.generation, self.model_name = request, generation, service.model_name
+        self.request = request
+        self.generation = generation
+        self.model_name = service.model_name
+        self._repeated: set[int] = set()  # the choices whose prompt has been sent
         self._off_loop = service.off_loop
 
     @abstractmethod
-    def whole(self, pieces: dict[int, list[Output]]) -> bytes:
-        """The unstreamed body, from each choice's pieces."""
+    def collect(self, index: int, output: Output) -> None:
+        """Keep a piece of one choice for the unstreamed body."""
+
+    @abstractmethod
+    def whole(self) -> bytes:
+        """The unstreamed body."""
 
     def first_events(self) -> bytes:
         return b""
@@ -56,34 +60,20 @@ class GenerationReply(Response, Generic[BodyT]):
     def last_events(self, error: TransomError | None) -> bytes: ...
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        replying = asyncio.ensure_future(
-            self._stream(send) if self.request.stream else self._whole(scope, receive, send)
-        )
-        hung_up = asyncio.ensure_future(receive())  # the body has been read, so only a disconnect can come
-        try:
-            await asyncio.wait((replying, hung_up), return_when=asyncio.FIRST_COMPLETED)
-            if replying.done():
-                replying.result()
-        finally:
-            self.generation.close()
-            replying.cancel()
-            hung_up.cancel()
-
-    async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        pieces = defaultdict(list)
-        try:
-            async for news in self.generation.outputs(_KEEP_ALIVE_SECONDS):
-                if news:
-                    pieces[news[0]].append(news[1])
-        except TransomError as error:
-            response = error_response(error, scope["path"])
-        else:
-            response = Response(await self._in_thread(self.whole, pieces), media_type="application/json")
+        if self.request.stream:
+            await self._stream(send)
+            return
+        async for news in self.generation.outputs(_KEEP_ALIVE_SECONDS, keeping=True):
+            if news:
+                self.collect(*news)
+        response = Response(await self._in_thread(self.whole), media_type="application/json")
         await response(scope, receive, send)
 
     async def _in_thread(self, job: Callable[..., bytes], *args: Any) -> bytes:
         """A whole reply, or a scored prompt, can run to many megabytes."""
-        tokens = self.generation.generated_tokens + self.generation.prompt_tokens * self.repeats_prompt
+        tokens = self.generation.generated_tokens
+        if self.repeats_prompt:
+            tokens += self.generation.prompt_tokens
         return await self._off_loop(functools.partial(job, *args), tokens * _BYTES_PER_TOKEN)
 
     async def _stream(self, send: Send) -> None:
@@ -92,19 +82,22 @@ class GenerationReply(Response, Generic[BodyT]):
             return time.monotonic()
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        written_at, failure = await write(self.first_events()), None
+        written_at = await write(self.first_events())
+        failure = None
         try:
-            async for news in self.generation.outputs(_KEEP_ALIVE_SECONDS):
-                events = b""
-                if news:
-                    events = (
-                        await self._in_thread(self.events, *news) if news[1].prompt_logprobs else self.events(*news)
-                    )
+            async for news in self.generation.outputs(_KEEP_ALIVE_SECONDS, keeping=False):
+                events = await self._events_of(*news) if news else b""
                 if events or not news or time.monotonic() - written_at > _KEEP_ALIVE_SECONDS:
                     written_at = await write(events or self.keep_alive)
-        except TransomError as error:
-            failure = error
+        except Exception as error:  # the status has been sent, so it is the stream's last event that must say so
+            failure = self.generation.fail(error)
         await write(self.last_events(failure), more=False)
+
+    async def _events_of(self, index: int, output: Output) -> bytes:
+        if self.repeats_prompt and index not in self._repeated:
+            self._repeated.add(index)
+            return await self._in_thread(self.events, index, output)
+        return self.events(index, output)
 
 
 def encode(value: Json) -> bytes:

@@ -10,12 +10,12 @@ from transom.errors import TransomError
 from transom.text.output import ToolCall
 from transom.text.tools import Json, arguments_object
 from transom_server.api.blocks import BlocksReply, ContentBlock
-from transom_server.api.dependencies import BodyBytes, ServiceDependency
+from transom_server.api.dependencies import ExchangeDependency, JsonRoute, ServiceDependency
 from transom_server.api.responses_request import PLAIN_THOUGHT, DeclaredTool, ResponsesBody
 from transom_server.generation import Generation
 from transom_server.service import Service
 
-router = APIRouter()
+router = APIRouter(route_class=JsonRoute)
 
 _ID_PREFIXES = {"thought": "rs", "text": "msg", "call": "fc"}
 _EVENT_NAMES = {"thought": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
@@ -151,7 +151,8 @@ def _event(block: ContentBlock, kind: str, **fields: object) -> Json:
 
 
 @router.post("/v1/responses")
-async def create_response(body: ResponsesBody, service: ServiceDependency, body_bytes: BodyBytes) -> Response:
+async def create_response(body: ResponsesBody, service: ServiceDependency, exchange: ExchangeDependency) -> Response:
     service.check_model(body.model)
-    params, chat = body.sampling_params(), await service.off_loop(body.chat, body_bytes)
-    return _ResponsesReply(service, body, await service.generate([chat], params, body_bytes))
+    params = body.sampling_params()
+    chat = await service.off_loop(body.chat, len(exchange.body))
+    return _ResponsesReply(service, body, await service.generate([chat], params, exchange))

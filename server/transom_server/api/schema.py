@@ -3,16 +3,17 @@
 import dataclasses
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
 from transom.errors import RequestError
-from transom.params import SamplingParams
+from transom.params import MAX_TOKEN_LIST, SamplingParams
 from transom.text.chat import Chat, checked_effort
 from transom.text.chat_completions import read_messages, read_toolbox
 from transom.text.tools import Json
 
 Objects = Annotated[list[Json], Field(fail_fast=True)]
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
+_MAX_FIELDS = 256
 
 # They cannot change an answer.
 _IGNORED = {
@@ -40,6 +41,13 @@ _NEUTRAL: dict[str, list[Any]] = {
 }
 
 
+def _within_limit(bias: Any) -> Any:
+    """Before each entry is converted, which happens on the event loop."""
+    too_long = isinstance(bias, dict) and len(bias) > MAX_TOKEN_LIST
+    require(not too_long, f"logit_bias may name at most {MAX_TOKEN_LIST} tokens.", "logit_bias")
+    return bias
+
+
 class Body(BaseModel):
     model_config: ClassVar[ConfigDict] = ConfigDict(extra="forbid")
 
@@ -48,6 +56,8 @@ class Body(BaseModel):
     def _drop_what_asks_for_nothing(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
+        if len(data) > _MAX_FIELDS:  # each unknown one would get an error of its own
+            raise RequestError(f"A request may have at most {_MAX_FIELDS} fields.")
         return {
             key: value
             for key, value in data.items()
@@ -105,7 +115,7 @@ class SamplingBody(ModelBody):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
+    logit_bias: Annotated[dict[int, float] | None, BeforeValidator(_within_limit)] = None
     stop: str | Annotated[list[str], Field(fail_fast=True)] | None = None
     stop_token_ids: TokenIds | None = None
     include_stop_str_in_output: bool | None = None

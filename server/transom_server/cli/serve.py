@@ -2,18 +2,18 @@
 
 import contextlib
 import errno
+import functools
 import gc
 import socket
 from collections.abc import Iterator
 
 import uvloop
 
-from transom.admission import Admission
 from transom.errors import StartupError
 from transom.host import raise_open_file_limit
 from transom.loading.checkpoint import open_checkpoint
+from transom.logs import start_logging
 from transom.options import EngineOptions
-from transom.wire import start_logging
 from transom_server.engine_client import EngineClient
 from transom_server.options import ServerOptions
 
@@ -28,14 +28,27 @@ def main(model: str, options: ServerOptions, engine_options: EngineOptions) -> N
         engine.load(checkpoint, engine_options)
 
         # These imports and the tokenizer take seconds, which the engine spends loading.
+        from transom.admission import RequestBuilder
         from transom.prompts import PromptEncoder
         from transom_server.lifecycle import run
         from transom_server.service import Service
 
         encoder = PromptEncoder(checkpoint, engine_options)
+        encoder.start_workers()
+        # The embedding table may be larger than the config says, which only the engine will know.
+        spellings = functools.cache(encoder.spellings) if encoder.tokenizer else None
+        if spellings:
+            spellings(checkpoint.spec.vocab_size)
         info = engine.wait_until_loaded()
+        engine.send_spellings(spellings(info.vocab_size) if spellings else None)
+        requests = RequestBuilder(checkpoint, encoder, info)
         service = Service(
-            options.served_model_name or model, options, engine, info, encoder, Admission(checkpoint, encoder, info)
+            model_name=options.served_model_name or model,
+            options=options,
+            engine=engine,
+            info=info,
+            encoder=encoder,
+            requests=requests,
         )
         with _explained(options.host, options.port):
             listener.listen(_BACKLOG)

@@ -1,0 +1,1 @@
+"""Where callers' grammars and files are parsed: in processes that may crash, hang or swell without harm."""

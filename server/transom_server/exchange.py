@@ -1,0 +1,21 @@
+"""One HTTP request, from its first byte to its last."""
+
+from dataclasses import dataclass
+
+from transom.claims import Claim
+from transom_server.generation import Generation
+
+
+@dataclass
+class Exchange:
+    """All that a request holds. The gate closes it however the request ends, so no route has to."""
+
+    claim: Claim
+    body: bytes = b""
+    parsed_bytes: int = 0  # what the body takes as objects
+    generation: Generation | None = None
+
+    def close(self) -> None:
+        if self.generation:
+            self.generation.close()
+        self.claim.close()
