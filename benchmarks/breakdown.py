@@ -10,7 +10,7 @@ from unittest import mock
 
 from wide import CASES, bandwidth, cancel, from_command_line, prefill, seconds
 
-from transom.models.spec import ModelSpec
+from transom.description.spec import ModelSpec
 from transom_kernels.cpu import attention, blocks, draw, head, products, rowwise
 
 _STEPS = 40

@@ -15,7 +15,7 @@ from pathlib import Path
 from servers import TRANSOM, already_running, running, wait_for_quiet
 from workloads import WORKLOADS, connected, prose_tokens
 
-from transom.host import usable_cores
+from transom.system.host import usable_cores
 
 _MEMORY = "peak memory"
 _PLAIN = ("one-stream", "chat-mix", "long-prompt")

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 
 from transom import LLM
+from transom.description.spec import ModelSpec
 from transom.loading.checkpoint import built_in_shapes
-from transom.models.spec import ModelSpec
-from transom.request import Decoding, Generate, Request
+from transom.protocol.request import Decoding, Generate, Request
 from transom.runner.inputs import idle_inputs
 
 _GEMMA = Decoding(top_k=64, top_p=0.95)

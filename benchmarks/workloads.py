@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from pydoc_data.topics import topics
 
+from transom.frontend.prompts import PromptEncoder
 from transom.loading.checkpoint import open_checkpoint
 from transom.options import EngineOptions
-from transom.prompts import PromptEncoder
 from transom_server.bench.load import Load
 from transom_server.bench.target import Target, connect
 from transom_server.bench.workloads import single

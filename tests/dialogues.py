@@ -15,19 +15,19 @@ from tokenizers import AddedToken
 
 import tiny
 from transom import SamplingParams
-from transom.admission import RequestBuilder
-from transom.claims import Claim
-from transom.grammar.constraints import Constraints
+from transom.description.devices import CPU
+from transom.engine.constraints.constraints import Constraints
+from transom.frontend.chat import Chat, checked_effort
+from transom.frontend.claims import Claim
+from transom.frontend.conversation.chat_completions import read_messages, read_toolbox
+from transom.frontend.output import joined
+from transom.frontend.prompts import PromptEncoder
+from transom.frontend.requests import RequestBuilder
 from transom.loading.checkpoint import open_checkpoint
 from transom.options import EngineOptions
-from transom.prompts import PromptEncoder
-from transom.request import Event
+from transom.protocol.events import Event
+from transom.protocol.status import EngineInfo
 from transom.sizing.capacity import empty_capacity, filled_capacity
-from transom.sizing.devices import CPU
-from transom.status import EngineInfo
-from transom.text.chat import Chat, checked_effort
-from transom.text.chat_completions import read_messages, read_toolbox
-from transom.text.output import joined
 
 GEMMA4 = ["gemma4", *(f"gemma4_v{revision}" for revision in range(2, 11))]
 REAL = "gemma4_v10, real tokenizer"

@@ -35,7 +35,7 @@ class Server:
         self.port = int(self.url.rpartition(":")[2])
         self.http = httpx.Client(base_url=self.url, timeout=120)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unset", max_retries=0)
-        (self.engine,) = self.children("transom.process")
+        (self.engine,) = self.children("transom.engine.process")
 
     def children(self, module):
         return [child for child in psutil.Process(self.process.pid).children() if module in child.cmdline()]

@@ -25,7 +25,7 @@ def load(monkeypatch):
         with monkeypatch.context() as patch:
             if backend != "cpu":
                 made = make_backend(backend) if isinstance(backend, str) else backend
-                patch.setattr("transom.startup.choose_backend", lambda _: made)
+                patch.setattr("transom.engine.startup.choose_backend", lambda _: made)
             return LLM(model, **{"device": "cpu", "dtype": "float32", "kv_cache_memory_bytes": "32MiB"} | flags)
 
     return load

@@ -3,13 +3,13 @@
 import itertools
 from array import array
 
-from transom.cache.layout import CacheLayout
-from transom.models.spec import LayerSpec
-from transom.pace import StepSizer
-from transom.request import Generate, Request, Scope
-from transom.scheduler import Scheduler
-from transom.step import ChunkResult, Sample
-from transom.verifying import verify
+from transom.description.cache_layout import CacheLayout
+from transom.description.spec import LayerSpec
+from transom.engine.verifying import verify
+from transom.protocol.request import Generate, Request, Scope
+from transom.scheduling.budget import StepSizer
+from transom.scheduling.scheduler import Scheduler
+from transom.scheduling.step import ChunkResult, Sample
 from transom_kernels.geometry import KVShape
 
 
@@ -25,13 +25,13 @@ def answer(chunk):
 
 
 class Simulation:
-    def __init__(self, layout, pages, sequences=256, pace=512, reuse=True, largest_image=0):
+    def __init__(self, layout, pages, sequences=256, pace=512, reuse=True, largest_span=0):
         self.sizer = StepSizer(pace) if isinstance(pace, int) else pace
         self.scheduler = Scheduler(
             layout=layout,
             pages=pages,
             max_sequences=sequences,
-            largest_chunk=max(self.sizer.max_tokens, largest_image),
+            largest_chunk=max(self.sizer.max_tokens, largest_span),
             sizer=self.sizer,
             reuse_prefixes=reuse,
         )

@@ -19,7 +19,7 @@ import transformers
 import tiny
 from serving import serve
 from transom import LLM, SamplingParams
-from transom.text.gguf_vocabulary import gguf_vocabulary
+from transom.frontend.tokenizer.gguf_vocabulary import gguf_vocabulary
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROSE = topics["execmodel"] + topics["types"]

@@ -16,7 +16,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from gpu_check.clock import copy_bandwidth, seconds_for
 from gpu_check.workers import Figure
-from transom.models.spec import LayerSpec
+from transom.description.spec import LayerSpec
 from transom_kernels.geometry import BLOCK_TOKENS
 from transom_kernels.reference.backend import Backend
 

@@ -21,9 +21,9 @@ import torch
 import tiny
 from gpu_check import attention_times, model_times
 from gpu_check.workers import Figure, Job
+from transom.description.spec import LayerSpec
 from transom.loading.checkpoint import built_in_shapes
 from transom.models.registry import describe
-from transom.models.spec import LayerSpec
 from transom_kernels.cuda.backend import CudaBackend
 from transom_kernels.geometry import KVShape
 
@@ -104,7 +104,7 @@ def _small_model_timings() -> dict[str, Job]:
         settings = torch.device("cpu"), model_times.Lengths(2, 1)
         with (
             tempfile.TemporaryDirectory() as folder,
-            mock.patch("transom.startup.choose_backend", lambda _: _backend(True)),
+            mock.patch("transom.engine.startup.choose_backend", lambda _: _backend(True)),
         ):
             tiny.tiny_config("llama", num_hidden_layers=1, num_key_value_heads=1).to_json_file(
                 path := Path(folder, "tiny.json")

@@ -10,10 +10,10 @@ import transformers
 
 from gpu_check.clock import copy_bandwidth, wait_for
 from gpu_check.workers import Figure
-from transom.core import Engine
+from transom.engine.engine import Engine
 from transom.loading.checkpoint import open_checkpoint
 from transom.options import EngineOptions
-from transom.request import Decoding, Generate, Request
+from transom.protocol.request import Decoding, Generate, Request
 
 _SAMPLING = {"top_k": 64, "top_p": 0.95}  # as Gemma's makers advise
 

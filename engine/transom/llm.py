@@ -8,18 +8,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from transom.admission import RequestBuilder
-from transom.claims import Claim
-from transom.core import Engine
+from transom.engine.engine import Engine
 from transom.errors import RequestError, TransomError
+from transom.frontend.chat import Chat, checked_effort
+from transom.frontend.claims import Claim
+from transom.frontend.conversation.chat_completions import read_messages, read_toolbox
+from transom.frontend.output import Output, joined
+from transom.frontend.prompts import Prompt, PromptEncoder
+from transom.frontend.reply import Reply
+from transom.frontend.requests import RequestBuilder
 from transom.loading.checkpoint import open_checkpoint
 from transom.options import EngineOptions
 from transom.params import SamplingParams
-from transom.prompts import Prompt, PromptEncoder
-from transom.text.chat import Chat, checked_effort
-from transom.text.chat_completions import read_messages, read_toolbox
-from transom.text.output import Output, joined
-from transom.text.reply import Reply
 
 Messages = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from transom.errors import StartupError
-from transom.sizes import parse_size
+from transom.system.units import parse_size
 
 
 def option(

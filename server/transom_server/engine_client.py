@@ -6,13 +6,14 @@ import socket
 from collections.abc import Callable
 from typing import Self
 
-from transom.children import start_child, stop_child
 from transom.errors import StartupError, TransomError
 from transom.loading.checkpoint import Checkpoint
 from transom.options import EngineOptions
-from transom.request import Event, Request, Spellings
-from transom.status import EngineInfo, EngineStats
-from transom.wire import HEADER, HEARTBEAT_SECONDS, Orders, Update, frame
+from transom.protocol.events import Event
+from transom.protocol.request import Request, Spellings
+from transom.protocol.status import EngineInfo, EngineStats
+from transom.protocol.wire import HEADER, HEARTBEAT_SECONDS, Commands, Update, frame
+from transom.system.children import start_child, stop_child
 
 Listener = Callable[[Event | None], None]  # None says that the engine is gone
 
@@ -29,10 +30,10 @@ class EngineClient:
         self.failure: str | None = None
         self._timeout = timeout
         self._listeners: dict[int, Listener] = {}
-        self._orders = Orders([], [])
+        self._commands = Commands([], [])
         self._submitted = self._received = 0
         self._silent_ticks = 0
-        self.process, self._socket = start_child("transom.process")
+        self.process, self._socket = start_child("transom.engine.process")
 
     def __enter__(self) -> Self:
         return self
@@ -78,12 +79,12 @@ class EngineClient:
             raise EngineDownError(self.failure)
         self._listeners[request.id] = listener
         self._submitted += 1
-        self._next_orders().add.append(request)
+        self._next_commands().add.append(request)
 
     def cancel(self, request_id: int) -> None:
         """Does nothing for a request that has ended."""
         if self._listeners.pop(request_id, None):
-            self._next_orders().cancel.append(request_id)
+            self._next_commands().cancel.append(request_id)
 
     def fail(self, reason: str) -> None:
         self.failure = self.failure or reason
@@ -92,16 +93,16 @@ class EngineClient:
         for listener in listeners.values():
             listener(None)
 
-    def _next_orders(self) -> Orders:
-        """Orders given in one turn of the event loop travel together."""
-        if not any(self._orders):
-            asyncio.get_running_loop().call_soon(self._send_orders)
-        return self._orders
+    def _next_commands(self) -> Commands:
+        """Commands given in one turn of the event loop travel together."""
+        if not any(self._commands):
+            asyncio.get_running_loop().call_soon(self._send_commands)
+        return self._commands
 
-    def _send_orders(self) -> None:
-        orders, self._orders = self._orders, Orders([], [])
+    def _send_commands(self) -> None:
+        commands, self._commands = self._commands, Commands([], [])
         if not self.failure:
-            self._writer.write(frame(orders))
+            self._writer.write(frame(commands))
 
     async def _receive(self, reader: asyncio.StreamReader) -> None:
         watching = asyncio.create_task(self._watch())

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from transom.claims import Claim
+from transom.frontend.claims import Claim
 from transom_server.generation import Generation
 
 

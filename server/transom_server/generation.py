@@ -7,13 +7,13 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator
 
-from transom.admission import LOGPROB_BYTES
-from transom.claims import SMALL_BYTES, Claim
 from transom.errors import GenerationError, TransomError, describe_fault
-from transom.prompts import Prompt
-from transom.request import Event
-from transom.text.output import Output
-from transom.text.reply import Reply
+from transom.frontend.claims import SMALL_BYTES, Claim
+from transom.frontend.output import Output
+from transom.frontend.prompts import Prompt
+from transom.frontend.reply import Reply
+from transom.frontend.requests import LOGPROB_BYTES
+from transom.protocol.events import Event
 from transom_server.engine_client import EngineClient, EngineDownError
 from transom_server.metrics import Metrics
 
@@ -132,15 +132,15 @@ class Generation:
         metrics = self._metrics
         request = self.replies[index].request
         now = time.monotonic()
-        if event.opening:
+        if event.prompt:
             self._first_token_at[index] = now
-            metrics.prefill_seconds.observe(event.opening.prefill_seconds)
-            metrics.queue_seconds.observe(event.opening.queue_seconds)
+            metrics.prefill_seconds.observe(event.prompt.prefill_seconds)
+            metrics.queue_seconds.observe(event.prompt.queue_seconds)
             metrics.first_token_seconds.observe(now - self._started_at)
             if request.choice == 0:
-                self.cached_tokens += event.opening.cached_tokens
+                self.cached_tokens += event.prompt.cached_tokens
                 metrics.prompt_tokens.inc(len(request.prompt))
-                metrics.cached_tokens.inc(event.opening.cached_tokens)
+                metrics.cached_tokens.inc(event.prompt.cached_tokens)
         else:
             metrics.inter_token_seconds.observe(now - self._last_token_at[index])
         self._last_token_at[index] = now

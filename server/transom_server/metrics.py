@@ -8,10 +8,10 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from transom.claims import MemoryBudget
-from transom.sandbox.worker import Worker
-from transom.status import EngineInfo
-from transom.text.reply import Reply
+from transom.frontend.claims import MemoryBudget
+from transom.frontend.reply import Reply
+from transom.frontend.sandbox.worker import Worker
+from transom.protocol.status import EngineInfo
 from transom_server.engine_client import EngineClient
 
 _OUTCOMES = ("stop", "length", "aborted", "rejected", "error")

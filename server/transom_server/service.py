@@ -7,15 +7,15 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from transom.admission import RequestBuilder
-from transom.claims import MemoryBudget
 from transom.errors import OverloadedError, RequestError
-from transom.grammar.compiler import MOST_WAITING, needs_grammar
+from transom.frontend.chat import Chat
+from transom.frontend.claims import MemoryBudget
+from transom.frontend.grammar_compiler import MOST_WAITING, needs_grammar
+from transom.frontend.prompts import Prompt, PromptEncoder
+from transom.frontend.reply import Reply
+from transom.frontend.requests import RequestBuilder
 from transom.params import SamplingParams
-from transom.prompts import Prompt, PromptEncoder
-from transom.status import EngineInfo
-from transom.text.chat import Chat
-from transom.text.reply import Reply
+from transom.protocol.status import EngineInfo
 from transom_server.engine_client import EngineClient, EngineDownError
 from transom_server.exchange import Exchange
 from transom_server.generation import Generation

@@ -7,7 +7,7 @@ import pytest
 
 import dialogues
 from dialogues import GEMMA4, REAL, allowed, calling, calls_in, chat_of, play, tool, user, written_by_the_template
-from transom.text.declarations import UNPLAIN_KEYWORDS
+from transom.frontend.conversation.declarations import UNPLAIN_KEYWORDS
 
 ASK = [user("Tide?")]
 NATIVE = [*GEMMA4, "gptoss"]

@@ -15,10 +15,10 @@ from gguf_writing import round_as_gguf, set_keys, write_gguf
 from saved_models import assert_matches, opened, read_whole, source_of
 from transom import SamplingParams
 from transom.errors import StartupError
+from transom.frontend.tokenizer.gguf_vocabulary import gguf_vocabulary
 from transom.loading import hub
-from transom.loading.blocks import BLOCK_TYPES
-from transom.loading.gguf_file import GgufFile
-from transom.text.gguf_vocabulary import gguf_vocabulary
+from transom.loading.gguf.block_types import BLOCK_TYPES
+from transom.loading.gguf.file import GgufFile
 from transom_kernels.quantised import Quantised, dense
 
 # What a GGUF file cannot record must be as in the released models.

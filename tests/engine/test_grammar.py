@@ -13,8 +13,8 @@ import dialogues
 from dialogues import TextSide, allowed, calls_in, chat_of, follow, tool, user
 from tiny import IDS
 from transom import LLM, SamplingParams
+from transom.engine.constraints.constraints import Constraints
 from transom.errors import GenerationError, RequestError
-from transom.grammar.constraints import Constraints
 
 EOS = IDS["<eos>"]
 

@@ -6,8 +6,8 @@ import psutil
 import pytest
 
 from transom import LLM, SamplingParams
-from transom.host import available_memory, usable_cores
-from transom.sizes import parse_size
+from transom.system.host import available_memory, usable_cores
+from transom.system.units import parse_size
 
 GIB = 2**30
 CONTAINERS = {
@@ -43,7 +43,7 @@ def test_container_limits(tmp_path, monkeypatch, version):
 
 
 def test_the_default_cache_is_a_quarter_of_free_memory_and_is_not_resident(tiny_folder, monkeypatch):
-    monkeypatch.setattr("transom.host.available_memory", lambda: 4 * GIB)
+    monkeypatch.setattr("transom.system.host.available_memory", lambda: 4 * GIB)
     LLM(tiny_folder("gemma3_text"), device="cpu").engine.warm_up()
     before = psutil.Process().memory_info().rss
     llm = LLM(tiny_folder("gemma3_text"), device="cpu")

@@ -25,8 +25,8 @@ from saved_models import (
     trained,
 )
 from transom.errors import StartupError
+from transom.frontend.tokenizer.gguf_vocabulary import gguf_vocabulary
 from transom.loading.checkpoint import locate
-from transom.text.gguf_vocabulary import gguf_vocabulary
 
 STRUCTURES = {
     "e2b": ("gemma4_text", {}),

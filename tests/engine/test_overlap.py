@@ -11,7 +11,7 @@ from backends import make_backend
 from tiny import random_prompt, reference_model, worst_error
 from transom import SamplingParams
 from transom.errors import GenerationError
-from transom.request import Generate, Request
+from transom.protocol.request import Generate, Request
 from transom.runner.device import Memory
 
 
@@ -86,5 +86,5 @@ def test_the_rehearsal_that_sizes_a_cache_is_the_largest_step(load, tiny_folder,
     monkeypatch.setattr(loaded.model.decoder, "embed", lambda tokens: rows.append(len(tokens)) or embed(tokens))
     reserved = iter([0, 300, 5000])
     monkeypatch.setattr(loaded.model, "memory", lambda: Memory(1 << 30, next(reserved)))
-    assert loaded.measure_steps(dataclasses.replace(loaded.info.capacity, pages=0, largest_image=30)) == 5300
+    assert loaded.measure_steps(dataclasses.replace(loaded.info.capacity, pages=0, largest_span=30)) == 5300
     assert rows == [8, 130]

@@ -8,7 +8,7 @@ import pytest
 import tiny
 from tiny import WINDOW, random_prompt, reference_model, worst_error
 from transom import SamplingParams
-from transom.request import Decoding, Generate, Request
+from transom.protocol.request import Decoding, Generate, Request
 
 SCORED = SamplingParams(max_tokens=8, logprobs=2, ignore_eos=True, seed=0)
 
@@ -40,7 +40,7 @@ def test_a_random_mix_of_branching_cancelled_and_preempted_requests(load, tiny_f
             tokens, scores = live[event.request_id]
             tokens.append(event.token)
             scores.append(event.logprobs.chosen)
-            cached += event.opening.cached_tokens if event.opening else 0
+            cached += event.prompt.cached_tokens if event.prompt else 0
             if event.finish_reason:
                 finished.append(live.pop(event.request_id))
                 histories.append(tokens)

@@ -7,7 +7,7 @@ import tiny
 from serving import raw_request, serve, wait_for
 from tiny import random_prompt, reference_model, worst_error
 from transom import SamplingParams
-from transom.distributed.shard import Shard
+from transom.description.shard import Shard
 from transom.errors import StartupError
 
 

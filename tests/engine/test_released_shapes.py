@@ -6,8 +6,8 @@ import pytest
 import torch
 import transformers
 
-from transom.cache.layout import CacheLayout
-from transom.distributed.shard import Shard
+from transom.description.cache_layout import CacheLayout
+from transom.description.shard import Shard
 from transom.errors import StartupError
 from transom.loading import weights as weights_module
 from transom.loading.checkpoint import built_in_shapes

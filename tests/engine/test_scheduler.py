@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from simulation import Simulation, answer, make_layout
-from transom.pace import Costs, StepSizer
-from transom.request import Span
-from transom.step import ChunkResult, Step
+from transom.protocol.request import Span
+from transom.scheduling.budget import Costs, StepSizer
+from transom.scheduling.step import ChunkResult, Step
 from transom_kernels.geometry import ceil_div
 
 SHARE = st.floats(0, 1)

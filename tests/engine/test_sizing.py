@@ -14,13 +14,13 @@ import tiny
 from gguf_writing import write_gguf
 from saved_models import edit_json, trained
 from transom import SamplingParams
-from transom.distributed.shard import Shard
-from transom.loading.blocks import format_of
+from transom.description.devices import CPU, GPU
+from transom.description.shard import Shard
 from transom.loading.codings import GGUF_CODINGS, ROUNDINGS
+from transom.loading.gguf.block_types import format_of
 from transom.loading.random_source import RandomSource
-from transom.media.encoders import ENCODERS
 from transom.options import EngineOptions
-from transom.sizing.devices import CPU, GPU
+from transom.runner.encoders.vision import ENCODERS
 from transom.sizing.planning import plan_server
 from transom.sizing.tally import WeightTally
 from transom.sizing.tower import tower_sizes

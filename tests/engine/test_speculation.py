@@ -11,10 +11,10 @@ import transformers
 import tiny
 from tiny import WINDOW, random_prompt, reference_model, worst_error
 from transom import LLM, SamplingParams
+from transom.engine.speculation import drafting
+from transom.engine.speculation.ngram import continuation
+from transom.engine.speculation.tuning import RowCosts, worthwhile
 from transom.errors import StartupError
-from transom.speculation import drafting
-from transom.speculation.ngram import continuation
-from transom.speculation.tuning import RowCosts, worthwhile
 
 PROMPTS = [random_prompt(n, seed=n) for n in (3, 14, 30, 75)]
 PARAMS = [

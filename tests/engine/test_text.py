@@ -7,14 +7,15 @@ import tiny
 from dialogues import chat_of
 from tiny import IDS
 from transom import SamplingParams
-from transom.claims import Claim
 from transom.errors import RequestError
+from transom.frontend.claims import Claim
+from transom.frontend.output import joined
+from transom.frontend.prompts import Prompt, PromptEncoder
+from transom.frontend.reply import Reply
 from transom.loading.checkpoint import open_checkpoint
 from transom.options import EngineOptions
-from transom.prompts import Prompt, PromptEncoder
-from transom.request import Decoding, Event, Generate, Request, Span
-from transom.text.output import joined
-from transom.text.reply import Reply
+from transom.protocol.events import Event
+from transom.protocol.request import Decoding, Generate, Request, Span
 
 
 @pytest.fixture

@@ -20,7 +20,10 @@ def whole_model(backend, structure, replayed, length=150, new_tokens=60, **chang
         "max_num_seqs": 4,
         "spec_method": "none",
     }
-    with tempfile.TemporaryDirectory() as folder, mock.patch("transom.startup.choose_backend", lambda _: backend):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch("transom.engine.startup.choose_backend", lambda _: backend),
+    ):
         dtype = "float32" if backend.dtype == torch.float32 else "bfloat16"
         llm = LLM(tiny.save(model, folder, template=None), dtype=dtype, **flags)
     common = {"max_tokens": new_tokens, "logprobs": 3, "ignore_eos": True, "seed": 0}

@@ -13,10 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import tiny
-from transom.core import Engine
+from transom.engine.engine import Engine
 from transom.loading.checkpoint import open_checkpoint
 from transom.options import EngineOptions
-from transom.request import Decoding, Generate, Request
+from transom.protocol.request import Decoding, Generate, Request
 from transom.runner.device import Memory
 from transom_kernels import transfer
 from transom_kernels.cuda.chips import Chip
@@ -75,7 +75,7 @@ def trace(monkeypatch, device_guard):
     monkeypatch.setattr(backend, "chip_of", lambda _: Chip((9, 0), 132))
     monkeypatch.setattr(backend.CudaBackend, "record", Backend.record)
     monkeypatch.setattr(backend.CudaBackend, "replay_sizes", (4,))
-    monkeypatch.setattr("transom.startup.choose_backend", lambda _: backend.CudaBackend(GPU, torch.bfloat16))
+    monkeypatch.setattr("transom.engine.startup.choose_backend", lambda _: backend.CudaBackend(GPU, torch.bfloat16))
     for module in ("runner.model", "startup"):
         monkeypatch.setattr(f"transom.{module}.measure_memory", lambda *_: Memory(1 << 30))
     monkeypatch.setattr("transom.runner.results.download", download)

@@ -6,7 +6,7 @@ from tiny_vision import KINDS, NO_MARKERS, photo, reference_scores, user
 
 from transom import SamplingParams
 from transom.errors import GenerationError, RequestError
-from transom.media.tower import Tower
+from transom.runner.encoders.tower import Tower
 
 TOLERANCE = 1e-3
 

@@ -11,7 +11,7 @@ import tiny_vision
 from tiny_vision import data_url, file_of, photo
 
 from transom.errors import RequestError
-from transom.media import urls
+from transom.frontend.media import urls
 
 FILE = file_of(photo(0))
 

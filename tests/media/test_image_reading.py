@@ -14,8 +14,8 @@ import tiny_vision
 from tiny_vision import KINDS, data_url, file_of, photo, reference_inputs, user
 
 from transom.errors import RequestError, StartupError
-from transom.media.reader import open_image_reader
-from transom.media.tower import largest_image_tokens
+from transom.frontend.media.reader import open_image_reader
+from transom.runner.encoders.tower import largest_image_tokens
 
 PAN_AND_SCAN = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 20}
 

@@ -13,9 +13,9 @@ from tiny_vision import KINDS, data_url, photo, reference_inputs, user
 
 from transom.errors import GenerationError, StartupError
 from transom.loading.sources import open_source
-from transom.media import tower as towers
 from transom.options import EngineOptions
-from transom.request import Scope
+from transom.protocol.request import Scope
+from transom.runner.encoders import tower as towers
 from transom.sizing.planning import plan_server
 
 CPU = torch.device("cpu")

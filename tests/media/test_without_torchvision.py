@@ -10,7 +10,7 @@ import PIL.Image
 import pytest
 from tiny_vision import data_url, photo
 
-from transom.media.unified_processor import UnifiedImageProcessor
+from transom.media_worker.unified_processor import UnifiedImageProcessor
 
 # Of what transformers 5.27.1's Gemma4UnifiedImageProcessor gives with torchvision 0.28.0.
 DIGESTS = {(90, 60): "1618f46393f9b5ee", (1700, 1100): "f6cd6049e3c4ef3e", (3, 900): "275176dcf7299ade"}

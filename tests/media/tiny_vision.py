@@ -11,9 +11,9 @@ import torch
 import transformers
 
 import tiny
+from transom.frontend.media.reader import open_image_reader
 from transom.loading.checkpoint import open_checkpoint
-from transom.media.reader import open_image_reader
-from transom.media.unified_processor import UnifiedImageProcessor
+from transom.media_worker.unified_processor import UnifiedImageProcessor
 from transom.options import EngineOptions
 
 KINDS = ["gemma3", "causal", "two_way", "unified"]

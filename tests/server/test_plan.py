@@ -11,11 +11,11 @@ import transformers
 from serving import COMMAND, refusal
 from tiny import random_prompt
 from transom import SamplingParams
+from transom.description.devices import CPU
 from transom.errors import StartupError
 from transom.loading.checkpoint import built_in_shapes
 from transom.options import EngineOptions
 from transom.runner.device import measure_memory
-from transom.sizing.devices import CPU
 from transom_server.cli.main import main
 
 MIB = 2**20
@@ -128,7 +128,7 @@ def test_serve_takes_what_is_planned_and_advised_on_a_cpu(run, load, tiny_folder
 
     def capacity(cache_bytes):
         free = iter([64 * MIB, 64 * MIB - report["weight_bytes"]])  # before the weights load, and after
-        monkeypatch.setattr("transom.host.available_memory", lambda: next(free))
+        monkeypatch.setattr("transom.system.host.available_memory", lambda: next(free))
         return load(folder, kv_cache_memory_bytes=cache_bytes, max_num_seqs=9).engine.info.capacity
 
     unasked = capacity(None)

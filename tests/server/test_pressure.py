@@ -10,7 +10,7 @@ import aiohttp
 
 from serving import serve
 from tiny import random_prompt
-from transom.host import raise_open_file_limit
+from transom.system.host import raise_open_file_limit
 
 
 async def post_all(server, bodies):

@@ -18,8 +18,8 @@ from openai.types.responses import Response, ResponseStreamEvent
 import dialogues
 from dialogues import TextSide, user
 from serving import wait_for
-from transom.request import Event, Opening
-from transom.status import EngineStats
+from transom.protocol.events import Event, PromptReport
+from transom.protocol.status import EngineStats
 from transom_server.api.app import create_app
 from transom_server.options import ServerOptions
 from transom_server.service import Service
@@ -55,7 +55,7 @@ class ScriptedEngine:
             finish = (
                 "stop" if token in request.decoding.stop_ids else "length" if count == request.task.max_tokens else None
             )
-            event = Event(request.id, token, None, finish, Opening(0, 0, CACHED, []) if count == 1 else None)
+            event = Event(request.id, token, None, finish, PromptReport(0, 0, CACHED, []) if count == 1 else None)
             if [token] == self.side.tokens(FAILS):
                 event = Event(request.id, finish_reason="error", error="It broke.")
             asyncio.get_running_loop().call_soon(self._deliver, event)
@@ -500,7 +500,7 @@ def test_images_reach_the_reader_in_order(api, monkeypatch):
 def test_slow_images_hold_up_no_text(api, monkeypatch):
     reader, release, waiting = api.service.encoder.images, threading.Event(), []
     read = reader.read
-    monkeypatch.setattr(reader, "read", lambda urls: urls and (waiting.append(1), release.wait(), read(urls)))
+    monkeypatch.setattr(reader, "read", lambda urls, _: urls and (waiting.append(1), release.wait(), read(urls)))
     body = {"messages": [user([{"type": "image_url", "image_url": {"url": IMAGE}}])]}
     threads = [threading.Thread(target=api.http.post, args=("/tokenize",), kwargs={"json": body}) for _ in range(4)]
     try:

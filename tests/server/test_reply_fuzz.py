@@ -15,10 +15,10 @@ import pytest
 import dialogues
 from dialogues import GEMMA4, calling, calls_in, chat_of, random_object, tool, user, written_by_the_template
 from transom import SamplingParams
-from transom.request import Event
-from transom.text.output import joined
-from transom.text.reply import Detokenizer, Reply
-from transom.text.tools import arguments_object
+from transom.frontend.conversation.tools import arguments_object
+from transom.frontend.output import joined
+from transom.frontend.reply import Detokenizer, Reply
+from transom.protocol.events import Event
 from transom_server.api.chat import ChatBody, _ChatReply
 from transom_server.api.messages import MessagesBody, _MessagesReply
 from transom_server.api.responses import ResponsesBody, _ResponsesReply

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from transom.description.spec import ModelSpec
 from transom.errors import RequestError, StartupError
-from transom.loading.adapter import Adapter
 from transom.loading.files import ADAPTER_CONFIG, read_json
-from transom.loading.quantisation import read_quantisation
+from transom.loading.lora.adapter import Adapter
+from transom.loading.safetensors.quantisation import read_quantisation
 from transom.models.registry import describe
-from transom.models.spec import ModelSpec
 from transom.options import EngineOptions
 from transom.params import SamplingParams
 
@@ -31,7 +31,7 @@ class Checkpoint:
     suppressed_ids: frozenset[int]
 
 
-class Located(NamedTuple):
+class ModelFiles(NamedTuple):
     path: Path | None
     repo: str | None
     config: dict[str, Any]
@@ -43,7 +43,7 @@ def built_in_shapes() -> dict[str, Any]:
     return read_json(Path(__file__).parents[1] / "models" / "shapes.json")
 
 
-def locate(model: str, revision: str | None, lora_base: str | None = None) -> Located:
+def locate(model: str, revision: str | None, lora_base: str | None = None) -> ModelFiles:
     path, repo = _find(model, revision)
     if path is None or not (path / ADAPTER_CONFIG).exists():
         if lora_base:
@@ -67,7 +67,7 @@ def open_drafter(model: str) -> Checkpoint:
     return checkpoint_at(locate(model, revision=None))
 
 
-def checkpoint_at(located: Located) -> Checkpoint:
+def checkpoint_at(located: ModelFiles) -> Checkpoint:
     """Describes a model that has been found, and refuses one that cannot be served."""
     path, repo, config, generation, adapter = located
     spec = describe(config)
@@ -106,16 +106,16 @@ def _find(model: str, revision: str | None) -> tuple[Path | None, str | None]:
     return hub.download_gguf(repo, quant, revision) if quant else hub.download_description(repo, revision), repo
 
 
-def _describe(model: str, path: Path | None, repo: str | None) -> Located:
+def _describe(model: str, path: Path | None, repo: str | None) -> ModelFiles:
     if path is None:
-        return Located(None, None, built_in_shapes()[model], {})
+        return ModelFiles(None, None, built_in_shapes()[model], {})
     if path.is_file() and path.suffix.lower() == ".json":
-        return Located(None, None, read_json(path), {})
+        return ModelFiles(None, None, read_json(path), {})
     if path.is_file():
-        return Located(path, repo, *_gguf_configs(path))
+        return ModelFiles(path, repo, *_gguf_configs(path))
     if not (path / "config.json").exists():
         raise StartupError(f"{path} has no config.json; give a checkpoint's folder, or the path of a GGUF file.")
-    return Located(path, repo, read_json(path / "config.json"), read_json(path / _GENERATION))
+    return ModelFiles(path, repo, read_json(path / "config.json"), read_json(path / _GENERATION))
 
 
 def _in_base(error: StartupError) -> StartupError:
@@ -123,8 +123,8 @@ def _in_base(error: StartupError) -> StartupError:
 
 
 def _gguf_configs(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    from transom.loading import gguf_config
-    from transom.loading.gguf_file import GgufFile
+    from transom.loading.gguf import config as gguf_config
+    from transom.loading.gguf.file import GgufFile
 
     file = GgufFile(path)
     return gguf_config.model_config(file), gguf_config.generation_config(file)

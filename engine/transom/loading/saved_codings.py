@@ -8,12 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from transom.loading.adapter import Adapter
 from transom.loading.checkpoint import Checkpoint
 from transom.loading.codings import GGUF_CODINGS, Coding, Codings, unquantised
 from transom.loading.files import INDEX_FILE, read_json
-from transom.loading.gguf_names import transformers_name
-from transom.loading.quantisation import quantisation_settings
+from transom.loading.gguf.names import transformers_name
+from transom.loading.lora.adapter import Adapter
+from transom.loading.safetensors.quantisation import quantisation_settings
 from transom.models.config import Config
 
 _PREFIXES = ("", "model.", "model.language_model.", "language_model.model.", "language_model.")
@@ -60,7 +60,7 @@ def _base_codings(checkpoint: Checkpoint) -> Codings:
 
 
 def _gguf_codings(path: Path, family: str) -> Codings:
-    from transom.loading.gguf_file import GgufFile
+    from transom.loading.gguf.file import GgufFile
 
     codings = {}
     for name, tensor in GgufFile(path).tensors.items():

@@ -3,9 +3,9 @@
 from transom.errors import StartupError
 from transom.loading.checkpoint import Checkpoint
 from transom.loading.files import ADAPTER_WEIGHTS
-from transom.loading.lora import with_adapter
-from transom.loading.quantisation import read_quantisation
-from transom.loading.safetensors_source import safetensors_source
+from transom.loading.lora.merging import with_adapter
+from transom.loading.safetensors.quantisation import read_quantisation
+from transom.loading.safetensors.source import safetensors_source
 from transom.loading.stored import StoredSource
 from transom.loading.tensors import TensorSource
 
@@ -28,7 +28,7 @@ def _base_source(checkpoint: Checkpoint) -> StoredSource:
             "A built-in shape or a bare config has no weights; give a checkpoint, or --load-format dummy."
         )
     if checkpoint.weights.is_file():
-        from transom.loading.gguf_source import gguf_source
+        from transom.loading.gguf.source import gguf_source
 
         return gguf_source(checkpoint.weights, checkpoint.spec)
     if checkpoint.repo:

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from transom.distributed.shard import Shard
+from transom.description.devices import profile_of
+from transom.description.shard import Shard
+from transom.description.spec import ModelSpec
 from transom.errors import StartupError
-from transom.loading.blocks import format_of
 from transom.loading.codings import Coding, Codings, rounding, unquantised
+from transom.loading.gguf.block_types import format_of
 from transom.loading.random_source import RandomSource
 from transom.loading.tensors import EMBEDDING, HEAD, TensorSource
 from transom.models.registry import FAMILIES
-from transom.models.spec import ModelSpec
-from transom.sizing.devices import profile_of
 from transom_kernels.quantised import Format, Quantised, Rows, dense, quantise
 from transom_kernels.reference.backend import Backend
 from transom_kernels.weights import Matrix, SideBySide

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from transom.description.spec import LayerSpec
 from transom.errors import StartupError
-from transom.models.spec import LayerSpec
 from transom_kernels.geometry import GELU_TANH, MAX_HEAD_WIDTH, SILU, Activation, KVShape
 
 LOCAL, GLOBAL = "sliding_attention", "full_attention"

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, TypeAlias
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from transom.description.spec import ModelSpec
     from transom.loading.weights import Weights
     from transom.models.layers import Block
-    from transom.models.spec import ModelSpec
     from transom.runner.batch import Batch
 
 

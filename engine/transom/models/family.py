@@ -6,10 +6,10 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from transom.description.spec import ModelSpec
     from transom.loading.weights import Weights
     from transom.models.config import Config
     from transom.models.decoder import Decoder
-    from transom.models.spec import ModelSpec
 
 
 class Family(ABC):

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from transom.description.spec import LayerSpec, ModelSpec
 from transom.errors import StartupError
 from transom.models.config import GLOBAL, LOCAL, Config, attention_layer
 from transom.models.decoder import Decoder, Stack
 from transom.models.family import Family
 from transom.models.layers import Attention, Block, GatedMLP, head_norms
 from transom.models.rope import Rope, read_rope
-from transom.models.spec import LayerSpec, ModelSpec
 
 if TYPE_CHECKING:
     from transom.loading.weights import Weights
@@ -86,7 +86,7 @@ class Gemma3(Gemma2):
         return Attention(spec, index, weights, head_norms(spec, index, weights, values=False))
 
     def _layer(self, config: Config, index: int, kind: str) -> LayerSpec:
-        return replace(super()._layer(config, index, kind), two_way_images=True)
+        return replace(super()._layer(config, index, kind), bidirectional_spans=True)
 
     def _rope(self, config: Config, kind: str, width: int) -> Rope:
         table = Config(config.table("rope_parameters")).table(kind)

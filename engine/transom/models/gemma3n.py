@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import TYPE_CHECKING
 
+from transom.description.spec import LayerSpec, ModelSpec
 from transom.errors import StartupError
 from transom.models.config import Config
 from transom.models.decoder import Decoder
 from transom.models.layers import Attention, Block, GatedMLP, Linear
 from transom.models.per_layer import PerLayerGemma, PerLayerInputs, PerLayerUpdate
-from transom.models.spec import LayerSpec, ModelSpec
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -52,7 +52,7 @@ class Gemma3n(PerLayerGemma):
         return _Decoder(spec, weights, blocks)
 
     def _layer(self, config: Config, index: int, kind: str) -> LayerSpec:
-        return replace(super()._layer(config, index, kind), two_way_images=False)
+        return replace(super()._layer(config, index, kind), bidirectional_spans=False)
 
     def _softcaps(self, config: Config) -> tuple[float | None, float | None]:
         return None, config.softcap("final_logit_softcapping", 30)

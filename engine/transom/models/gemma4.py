@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from transom.description.spec import ExpertSizes, LayerSpec, ModelSpec
 from transom.models.config import GLOBAL, LOCAL, Config
 from transom.models.decoder import BlockMaker, Decoder, Stack
 from transom.models.layers import Attention, Block, Experts, GatedMLP, Linear
 from transom.models.per_layer import PerLayerGemma, PerLayerInputs, PerLayerUpdate
 from transom.models.rope import Rope, read_rope
-from transom.models.spec import ExpertSizes, LayerSpec, ModelSpec
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -71,7 +71,7 @@ class Gemma4(PerLayerGemma):
         layer = super()._layer(config, index, kind)
         rotated = 2 * max(1, sum(map(bool, layer.frequencies))) if keys_are_values else 0
         two_way = kind == LOCAL and config.values.get("use_bidirectional_attention") == "vision"
-        return replace(layer, kv=replace(layer.kv, rotated=rotated), two_way_images=two_way)
+        return replace(layer, kv=replace(layer.kv, rotated=rotated), bidirectional_spans=two_way)
 
     def _rope(self, config: Config, kind: str, width: int) -> Rope:
         table = Config(config.table("rope_parameters")).table(kind)

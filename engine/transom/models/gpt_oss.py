@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from transom.description.spec import ExpertSizes, ModelSpec
 from transom.models.config import LOCAL, Config
 from transom.models.layers import Attention, Block, Experts, Linear
 from transom.models.llama import Llama
-from transom.models.spec import ExpertSizes, ModelSpec
 from transom_kernels.geometry import Activation
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from transom_kernels.geometry import HeadNorms
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from transom.description.spec import ModelSpec
     from transom.loading.weights import Weights
-    from transom.models.spec import ModelSpec
     from transom.runner.batch import LayerBatch
 
 

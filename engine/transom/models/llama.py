@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from transom.description.spec import ModelSpec
 from transom.models.config import Config, attention_layer
 from transom.models.decoder import Decoder, Stack
 from transom.models.family import Family
 from transom.models.layers import Attention, Block, GatedMLP
 from transom.models.rope import read_rope
-from transom.models.spec import ModelSpec
 
 if TYPE_CHECKING:
     from transom.loading.weights import Weights

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from transom.description.spec import ModelSpec
 from transom.models.config import LOCAL, Config
 from transom.models.layers import Attention, Block, GatedMLP
 from transom.models.llama import Llama
-from transom.models.spec import ModelSpec
 
 if TYPE_CHECKING:
     from torch import Tensor

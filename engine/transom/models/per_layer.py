@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from transom.description.spec import ModelSpec
 from transom.errors import StartupError
 from transom.models.config import Config
 from transom.models.gemma import Gemma3
 from transom.models.layers import Attention, Linear, head_norms
-from transom.models.spec import ModelSpec
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from transom.description.spec import ModelSpec
 from transom.errors import StartupError
 from transom.models.config import Config
 from transom.models.family import Family
@@ -13,7 +14,6 @@ from transom.models.gemma4 import Gemma4
 from transom.models.gpt_oss import GptOss
 from transom.models.llama import Llama
 from transom.models.ministral import Ministral, Ministral3
-from transom.models.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
 

@@ -1,1 +1,1 @@
-"""From a planned step to tensors, through the model, to tokens."""
+"""From a step to tensors, through the model, to tokens."""

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from transom.cache.kinds import CacheKind
-from transom.models.spec import LayerSpec
+from transom.description.cache_kinds import CacheKind
+from transom.description.spec import LayerSpec
 from transom.runner.inputs import Ints, StepInputs
 from transom_kernels.geometry import round_up
 from transom_kernels.paging import LayerPages, PagedRows
@@ -82,7 +82,7 @@ class BatchBuilder:
     """Takes a step's arrays to the device. Layers that see alike share one set of tensors."""
 
     def __init__(self, layers: Sequence[LayerSpec], pages: Sequence[LayerPages], backend: Backend) -> None:
-        views = [_View(layer.cache, layer.two_way_images, layer.frequencies) for layer in layers]
+        views = [_View(layer.cache, layer.bidirectional_spans, layer.frequencies) for layer in layers]
         self.layers_run = 0
         self._backend = backend
         self._views = list(dict.fromkeys(views))

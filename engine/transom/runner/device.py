@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import torch
 
-from transom import host
+from transom.description.devices import profile_of
 from transom.errors import StartupError
 from transom.options import EngineOptions
 from transom.sizing.capacity import usable_bytes
-from transom.sizing.devices import profile_of
+from transom.system import host
 from transom_kernels.reference.backend import Backend
 
 _CACHE_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}

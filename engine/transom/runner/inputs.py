@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from transom.request import Span
-from transom.sequence import SequenceState
-from transom.step import Chunk, Step
+from transom.protocol.request import Span
+from transom.scheduling.sequence import SequenceState
+from transom.scheduling.step import Chunk, Step
 
 Ints: TypeAlias = NDArray[np.int32]
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from transom.distributed.shard import Shard
+from transom.description.capacity import Capacity
+from transom.description.shard import Shard
 from transom.loading.checkpoint import Checkpoint
 from transom.loading.codings import unquantised
 from transom.loading.saved_codings import saved_codings
@@ -19,7 +20,6 @@ from transom.runner.batch import BatchBuilder, DeviceInputs
 from transom.runner.device import Memory, cache_dtype, measure_memory
 from transom.runner.inputs import StepInputs, idle_inputs
 from transom.runner.replay import Replayer
-from transom.sizing.capacity import Capacity
 from transom_kernels.paging import LayerPages
 from transom_kernels.reference.backend import Backend
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from transom.request import Logprobs
-from transom.sequence import SequenceState
-from transom.step import Chunk, ChunkResult, Sample
+from transom.protocol.events import Logprobs
+from transom.scheduling.sequence import SequenceState
+from transom.scheduling.step import Chunk, ChunkResult, Sample
 from transom_kernels.sampling import NOT_FINITE
 from transom_kernels.transfer import download, upload
 

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from transom.request import Request, Span
+from transom.description.devices import profile_of
+from transom.protocol.request import Request, Span
 from transom.runner.inputs import step_inputs
 from transom.runner.model import Model
 from transom.runner.results import PendingResults, Scores, scores_of
 from transom.runner.sampling import Mask, SampleRow, SamplingBuilder, sampling_of
-from transom.sequence import SequenceState
-from transom.sizing.devices import profile_of
-from transom.step import Chunk, Step
+from transom.scheduling.sequence import SequenceState
+from transom.scheduling.step import Chunk, Step
 from transom_kernels.transfer import upload
 
 

@@ -12,8 +12,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from transom.request import Generate, Request
-from transom.sequence import SequenceState
+from transom.protocol.request import Generate, Request
+from transom.scheduling.sequence import SequenceState
 from transom_kernels.sampling import Sampling
 
 Mask: TypeAlias = NDArray[np.uint32]  # a bit for each token that is allowed

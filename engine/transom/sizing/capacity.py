@@ -1,49 +1,21 @@
-"""How much the engine can hold, decided from the model, the options and free memory."""
+"""Decides the engine's capacity from the model, the options and free memory."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from transom.cache.layout import CacheLayout
-from transom.distributed.shard import Shard
+from transom.description.cache_layout import CacheLayout
+from transom.description.capacity import Capacity
+from transom.description.devices import DeviceProfile
+from transom.description.shard import Shard
+from transom.description.spec import ModelSizes
 from transom.errors import StartupError
-from transom.models.spec import ModelSizes
 from transom.options import EngineOptions
-from transom.sizes import format_size
-from transom.sizing.devices import DeviceProfile
 from transom.sizing.footprint import Footprint, step_tokens
+from transom.system.units import format_size
 
 logger = logging.getLogger(__name__)
 
 DRAFTER_EXTRA_REACH = 2  # a drafter sees one key more than the window, and the newest token is not among them
-
-
-@dataclass(frozen=True)
-class Capacity:
-    """One rank's cache, and the limits on what runs in it."""
-
-    layout: CacheLayout
-    pages: int
-    max_model_len: int
-    max_sequences: int
-    max_step_tokens: int
-    largest_image: int = 0
-
-    @property
-    def largest_chunk(self) -> int:
-        """The most rows that one sequence has in a step."""
-        return max(self.max_step_tokens, self.largest_image)
-
-    def sequences_at_once(self, pages_each: int) -> int:
-        return min(self.pages // pages_each, self.max_sequences)
-
-    def table(self) -> str:
-        layout = self.layout
-        lines = [*layout.table(), f"{'context':>14}{'cache each':>21}{'fit at once':>13}"]
-        for length in [n for n in (1024, 8192, 32768) if n < self.max_model_len] + [self.max_model_len]:
-            pages = layout.pages_for(length)
-            cache_each = format_size(pages * layout.page_bytes)
-            lines.append(f"{length:>14,}{cache_each:>21}{self.sequences_at_once(pages):>13,}")
-        return "\n".join(f"  {line}" for line in lines)
 
 
 def usable_bytes(options: EngineOptions, profile: DeviceProfile, *, free: int, total: int = 0, held: int = 0) -> int:

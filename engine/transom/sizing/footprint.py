@@ -3,17 +3,17 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
-from transom.distributed.shard import Shard
+from transom.description.devices import DeviceProfile
+from transom.description.shard import Shard
+from transom.description.spec import ModelSizes, ModelSpec
 from transom.loading.checkpoint import Checkpoint, open_drafter
 from transom.loading.codings import Codings, unquantised
 from transom.loading.saved_codings import adapter_changes, saved_codings
 from transom.loading.tensors import EMBEDDING, HEAD
-from transom.media.vision import describe_vision
+from transom.loading.vision import describe_vision
 from transom.models.config import Config
 from transom.models.registry import FAMILIES
-from transom.models.spec import ModelSizes, ModelSpec
 from transom.options import EngineOptions
-from transom.sizing.devices import DeviceProfile
 from transom.sizing.tally import WeightTally
 from transom.sizing.tower import tower_sizes
 
@@ -30,7 +30,7 @@ class Footprint:
     weight_bytes: int  # with any vision tower and drafter
     step_bytes: int  # an upper estimate of a step's activations and logits
     tower_working_bytes: int = 0
-    largest_image: int = 0  # in tokens
+    largest_span: int = 0  # in tokens
 
     @property
     def working_bytes(self) -> int:
@@ -52,19 +52,19 @@ def footprint_of(
     leader, *followers = [tally.nbytes + tally.head_copy_bytes for tally in tallies]
     if options.spec_model:
         leader += _drafter_bytes(open_drafter(options.spec_model), spec, options, profile)
-    largest_image = 0
+    largest_span = 0
     tower_working_bytes = 0
     if vision := describe_vision(checkpoint, options):
-        largest_image = vision.most_tokens
-        tower = tower_sizes(checkpoint.config, spec.hidden_size, largest_image)
+        largest_span = vision.most_tokens
+        tower = tower_sizes(checkpoint.config, spec.hidden_size, largest_span)
         activation_itemsize = profile.activation_itemsize or options.weight_itemsize
         leader += tower.weight_bytes(_saved_itemsize(checkpoint, options), activation_itemsize)
         tower_working_bytes = tower.working_bytes
     return Footprint(
         weight_bytes=max([leader, *followers]),
-        step_bytes=_step_bytes(spec, step_tokens(options, profile) + largest_image, profile),
+        step_bytes=_step_bytes(spec, step_tokens(options, profile) + largest_span, profile),
         tower_working_bytes=tower_working_bytes,
-        largest_image=largest_image,
+        largest_span=largest_span,
     )
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from transom.description.spec import LayerSpec, ModelSizes
 from transom.errors import StartupError
-from transom.loading.quantisation import read_quantisation
+from transom.loading.safetensors.quantisation import read_quantisation
 from transom.models.config import GLOBAL, LOCAL, Config
 from transom.models.registry import describe, find_family
-from transom.models.spec import LayerSpec, ModelSizes
 from transom_kernels.geometry import KVShape
 
 _SPELLINGS = {

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, replace
 
+from transom.description.capacity import Capacity
+from transom.description.devices import DeviceProfile, profile_of
+from transom.description.spec import ModelSizes
 from transom.loading.checkpoint import checkpoint_at, locate
-from transom.models.spec import ModelSizes
 from transom.options import EngineOptions
-from transom.sizing.capacity import Capacity, cache_room, chosen_cache_bytes, empty_capacity, usable_bytes
-from transom.sizing.devices import DeviceProfile, profile_of
+from transom.sizing.capacity import cache_room, chosen_cache_bytes, empty_capacity, usable_bytes
 from transom.sizing.footprint import Footprint, footprint_of, outline_footprint
 from transom.sizing.outline import sizes_and_obstacle
 from transom.sizing.published_formats import published_codings

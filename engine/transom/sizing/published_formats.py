@@ -3,9 +3,9 @@
 import functools
 import re
 
+from transom.description.spec import ModelSizes
 from transom.loading.codings import GGUF_CODINGS, Coding, Codings
 from transom.loading.tensors import EMBEDDING, HEAD
-from transom.models.spec import ModelSizes
 
 _W4A16 = Coding(bits=4, block=32, scale_type="bfloat16")
 _SENSITIVE = re.compile(r"layers\.(\d+)\..*(v_proj|down_proj)")

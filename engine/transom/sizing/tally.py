@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
-from transom.distributed.shard import Shard
+from transom.description.devices import DeviceProfile
+from transom.description.shard import Shard
 from transom.loading.codings import ROUNDINGS, Coding, Codings, rounding
 from transom.loading.tensors import EMBEDDING, HEAD
 from transom.options import EngineOptions
-from transom.sizing.devices import DeviceProfile
 from transom_kernels.geometry import ceil_div, round_up
 
 _STRIP = 32  # packed codes come this many columns at a time

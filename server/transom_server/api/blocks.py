@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from transom.errors import TransomError
-from transom.text.output import Output, ToolCall
-from transom.text.tools import Json
+from transom.frontend.conversation.tools import Json
+from transom.frontend.output import Output, ToolCall
 from transom_server.api.replying import BodyT, GenerationReply, encode
 from transom_server.generation import Generation
 from transom_server.service import Service

@@ -2,8 +2,8 @@
 
 from fastapi import APIRouter, Response
 
-from transom.text.output import Output, ToolCall
-from transom.text.tools import Json
+from transom.frontend.conversation.tools import Json
+from transom.frontend.output import Output, ToolCall
 from transom_server.api.choices import ChoicesReply
 from transom_server.api.dependencies import ExchangeDependency, JsonRoute, ServiceDependency
 from transom_server.api.schema import ChatFields, GenerationBody, require

@@ -7,8 +7,8 @@ from collections import defaultdict
 from typing import TypeVar
 
 from transom.errors import TransomError
-from transom.text.output import Output, joined
-from transom.text.tools import Json
+from transom.frontend.conversation.tools import Json
+from transom.frontend.output import Output, joined
 from transom_server.api.errors import error_object
 from transom_server.api.replying import GenerationReply, encode
 from transom_server.api.schema import GenerationBody

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Response
 from pydantic import Field
 
-from transom.request import Logprobs
-from transom.text.output import Output
-from transom.text.reply import Detokenizer
-from transom.text.tools import Json
+from transom.frontend.conversation.tools import Json
+from transom.frontend.output import Output
+from transom.frontend.reply import Detokenizer
+from transom.protocol.events import Logprobs
 from transom_server.api.choices import ChoicesReply
 from transom_server.api.dependencies import ExchangeDependency, JsonRoute, ServiceDependency
 from transom_server.api.schema import GenerationBody, TokenIds, require

@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from transom.errors import OverloadedError, RequestError, TooLargeError, describe_fault
-from transom.prompts import TooLongError
+from transom.frontend.prompts import TooLongError
 from transom_server.engine_client import EngineDownError
 from transom_server.service import UnknownModelError
 

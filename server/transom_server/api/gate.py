@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from transom.claims import Claim
+from transom.frontend.claims import Claim
 from transom_server.api.body import check_size, measure_json
 from transom_server.api.errors import count_unstarted, error_response, refuse
 from transom_server.dashboard.routes import PAGE_FILES

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from fastapi import APIRouter, Response
 
 from transom.errors import TransomError
-from transom.text.output import Output
-from transom.text.tools import Json, arguments_object, to_json
+from transom.frontend.conversation.tools import Json, arguments_object, to_json
+from transom.frontend.output import Output
 from transom_server.api.blocks import BlocksReply, ContentBlock
 from transom_server.api.dependencies import ExchangeDependency, JsonRoute, ServiceDependency
 from transom_server.api.errors import anthropic_error_object

@@ -6,11 +6,21 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from transom.frontend.chat import Chat, checked_effort
+from transom.frontend.conversation.messages import (
+    Call,
+    History,
+    ImagePart,
+    Message,
+    Part,
+    Parts,
+    Role,
+    checked_call,
+    checked_message,
+)
+from transom.frontend.conversation.refusals import quoted, refusal, sent_as
+from transom.frontend.conversation.tools import Json, Toolbox, ToolList
 from transom.params import SamplingParams
-from transom.text.chat import Chat, checked_effort
-from transom.text.messages import Call, History, ImagePart, Message, Part, Parts, Role, checked_call, checked_message
-from transom.text.refusals import quoted, refusal, sent_as
-from transom.text.tools import Json, Toolbox, ToolList
 from transom_server.api.schema import AgentBody, Objects, structured_outputs
 
 # Claude Code opens its system prompt with this line. It changes with every request, which would defeat the cache.

@@ -11,8 +11,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from transom.errors import TransomError
-from transom.text.output import Output
-from transom.text.tools import Json
+from transom.frontend.conversation.tools import Json
+from transom.frontend.output import Output
 from transom_server.api.schema import SamplingBody
 from transom_server.generation import Generation
 from transom_server.service import Service

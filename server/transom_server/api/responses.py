@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from fastapi import APIRouter, Response
 
 from transom.errors import TransomError
-from transom.text.output import ToolCall
-from transom.text.tools import Json, arguments_object
+from transom.frontend.conversation.tools import Json, arguments_object
+from transom.frontend.output import ToolCall
 from transom_server.api.blocks import BlocksReply, ContentBlock
 from transom_server.api.dependencies import ExchangeDependency, JsonRoute, ServiceDependency
 from transom_server.api.responses_request import PLAIN_THOUGHT, DeclaredTool, ResponsesBody

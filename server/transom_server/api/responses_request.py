@@ -7,11 +7,21 @@ from typing import Any
 
 from pydantic import Field
 
+from transom.frontend.chat import Chat, checked_effort
+from transom.frontend.conversation.messages import (
+    ROLES,
+    Call,
+    History,
+    ImagePart,
+    Message,
+    Part,
+    Parts,
+    checked_call,
+    checked_message,
+)
+from transom.frontend.conversation.refusals import quoted, refusal, sent_as
+from transom.frontend.conversation.tools import Json, Toolbox, ToolList
 from transom.params import SamplingParams
-from transom.text.chat import Chat, checked_effort
-from transom.text.messages import ROLES, Call, History, ImagePart, Message, Part, Parts, checked_call, checked_message
-from transom.text.refusals import quoted, refusal, sent_as
-from transom.text.tools import Json, Toolbox, ToolList
 from transom_server.api.schema import AgentBody, Objects, require, structured_outputs
 
 # A stateless client hands `encrypted_content` back untouched, so a thought can travel there. This marks it as ours.

@@ -6,10 +6,10 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
 from transom.errors import RequestError
+from transom.frontend.chat import Chat, checked_effort
+from transom.frontend.conversation.chat_completions import read_messages, read_toolbox
+from transom.frontend.conversation.tools import Json
 from transom.params import MAX_TOKEN_LIST, SamplingParams
-from transom.text.chat import Chat, checked_effort
-from transom.text.chat_completions import read_messages, read_toolbox
-from transom.text.tools import Json
 
 Objects = Annotated[list[Json], Field(fail_fast=True)]
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]

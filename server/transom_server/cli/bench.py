@@ -6,7 +6,7 @@ import json
 import secrets
 
 from transom.errors import TransomError
-from transom.host import raise_open_file_limit
+from transom.system.host import raise_open_file_limit
 from transom_server.bench.level import Level
 from transom_server.bench.measure import measure
 from transom_server.cli.output import Panel, plot, table

@@ -7,8 +7,8 @@ from typing import Any
 
 from transom.errors import StartupError
 from transom.options import EngineOptions
-from transom.sizes import format_size
 from transom.sizing.planning import ContextPlan, ServerPlan, plan_server
+from transom.system.units import format_size
 from transom_server.cli.output import Panel, plot, table
 from transom_server.options import PlanOptions
 

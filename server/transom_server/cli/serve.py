@@ -10,10 +10,10 @@ from collections.abc import Iterator
 import uvloop
 
 from transom.errors import StartupError
-from transom.host import raise_open_file_limit
 from transom.loading.checkpoint import open_checkpoint
-from transom.logs import start_logging
 from transom.options import EngineOptions
+from transom.system.host import raise_open_file_limit
+from transom.system.logs import start_logging
 from transom_server.engine_client import EngineClient
 from transom_server.options import ServerOptions
 
@@ -28,8 +28,8 @@ def main(model: str, options: ServerOptions, engine_options: EngineOptions) -> N
         engine.load(checkpoint, engine_options)
 
         # These imports and the tokenizer take seconds, which the engine spends loading.
-        from transom.admission import RequestBuilder
-        from transom.prompts import PromptEncoder
+        from transom.frontend.prompts import PromptEncoder
+        from transom.frontend.requests import RequestBuilder
         from transom_server.lifecycle import run
         from transom_server.service import Service
 

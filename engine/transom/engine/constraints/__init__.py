@@ -1,0 +1,1 @@
+"""Holding replies to their grammars."""

@@ -1,0 +1,105 @@
+"""The engine's own process: `python -m transom.engine.process SOCKET_FD`.
+
+It receives a checkpoint and options, and answers with an `EngineInfo` or a `StartupError`. It then receives the
+tokenizer's `Spellings`, so that it never needs the model's files again. From then on it takes `Commands` and sends an
+`Update` after each step, and `None` as a heartbeat for as long as it is idle or advancing.
+"""
+
+import contextlib
+import gc
+import os
+import pickle
+import queue
+import socket
+import sys
+import threading
+import time
+import traceback
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
+
+from transom.errors import StartupError
+from transom.protocol.request import Spellings
+from transom.protocol.wire import HEADER, HEARTBEAT_SECONDS, Update, frame
+from transom.system.logs import start_logging
+
+if TYPE_CHECKING:
+    from transom.engine.engine import Engine
+
+
+class _Link:
+    def __init__(self, descriptor: int) -> None:
+        self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.idle = False
+        self._socket = socket.socket(fileno=descriptor)
+        self._sending = threading.Lock()
+        threading.Thread(target=self._receive, daemon=True).start()
+
+    def send(self, message: object) -> None:
+        with self._sending, contextlib.suppress(OSError):  # the receiver ends the process
+            self._socket.sendall(frame(message))
+
+    def _receive(self) -> None:
+        """Ends the process, even in the middle of a step: it must not outlive the server, however that went."""
+        try:
+            stream = self._socket.makefile("rb")
+            while header := stream.read(HEADER.size):
+                (size,) = HEADER.unpack(header)
+                self.inbox.put(pickle.loads(stream.read(size)))
+        except ConnectionError:
+            pass
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+
+
+def _beat(link: _Link, engine: "Engine") -> None:
+    progress = engine.progress
+    while engine.ranks_alive:
+        time.sleep(HEARTBEAT_SECONDS)
+        if link.idle or engine.progress != progress:
+            progress = engine.progress
+            link.send(None)
+    print("A tensor-parallel rank died.", file=sys.stderr, flush=True)
+    os._exit(1)  # the step loop may be waiting for it
+
+
+def _serve(link: _Link, engine: "Engine") -> None:
+    received = 0
+    while True:
+        link.idle = not engine.busy
+        while link.idle or not link.inbox.empty():
+            commands = link.inbox.get()
+            link.idle = False
+            received += len(commands.add)
+            for request in commands.add:
+                engine.add(request)
+            for request_id in commands.cancel:
+                engine.cancel(request_id)
+            del commands  # or an idle engine would keep the last requests' images
+        link.send(Update(engine.step(), engine.stats(), received))
+
+
+def main() -> None:
+    link = _Link(int(sys.argv[1]))
+    start_logging()
+    from transom.engine.engine import Engine  # slow, so the link is watched first
+
+    checkpoint, options = link.inbox.get()
+    spellings: Future[Spellings] = Future()
+    try:
+        engine = Engine(checkpoint, options, lambda _: spellings.result())
+        engine.warm_up()
+    except StartupError as error:
+        link.send(error)
+        return
+    gc.freeze()  # or each full collection would walk all of torch, in the middle of a step
+    link.send(engine.info)
+    spellings.set_result(link.inbox.get())
+    threading.Thread(target=_beat, args=(link, engine), daemon=True).start()
+    _serve(link, engine)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""From a chat's image URLs to spans of its prompt."""

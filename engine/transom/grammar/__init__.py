@@ -1,1 +1,0 @@
-"""Grammars: building them from schemas, and holding a reply to one."""

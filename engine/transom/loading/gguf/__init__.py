@@ -1,0 +1,1 @@
+"""GGUF files: the container, its metadata and its block types."""

@@ -1,0 +1,1 @@
+"""Checkpoint folders, quantised or not."""

@@ -1,0 +1,1 @@
+"""transformers' image processors. They import torch, so only the image worker loads this package."""

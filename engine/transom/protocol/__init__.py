@@ -1,0 +1,1 @@
+"""All that crosses between the caller's process and the engine's."""

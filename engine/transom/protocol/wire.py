@@ -1,0 +1,28 @@
+"""The messages between the server and its engine process, over a socket pair that no one else can reach."""
+
+import pickle
+import struct
+from typing import NamedTuple
+
+from transom.protocol.events import Event
+from transom.protocol.request import Request
+from transom.protocol.status import EngineStats
+
+HEADER = struct.Struct("<Q")
+HEARTBEAT_SECONDS = 0.5
+
+
+class Commands(NamedTuple):
+    add: list[Request]
+    cancel: list[int]
+
+
+class Update(NamedTuple):
+    events: list[Event]
+    stats: EngineStats
+    received: int  # how many requests the stats account for, since the start
+
+
+def frame(message: object) -> bytes:
+    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return HEADER.pack(len(body)) + body

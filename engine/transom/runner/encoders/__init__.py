@@ -1,0 +1,1 @@
+"""From media to the rows that stand in for its tokens' embeddings."""

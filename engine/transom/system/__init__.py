@@ -1,0 +1,1 @@
+"""What this process has of the machine: its memory and cores, its children and its log."""
