@@ -19,3 +19,10 @@ def make_backend(name, dtype=torch.float32):
         return CudaBackend(torch.device("cuda"), dtype)
     # The interpreter's bfloat16 products are wrong, so float16 stands in for the 16-bit path.
     return CudaBackend(torch.device("cpu"), torch.float16 if dtype == torch.bfloat16 else dtype)
+
+
+def like_a_gpu(name="cpu"):
+    """Its steps overlap, and are padded to a few sizes."""
+    backend = make_backend(name)
+    backend.asynchronous, backend.replay_sizes, backend.recordings_kept = True, (2, 5, 8), None
+    return backend

@@ -187,7 +187,9 @@ def allowed(constraint):
 def follow(constraint, tokens):
     """Give it tokens for as long as it allows them, and return how many it took."""
     for count, token in enumerate(tokens):
-        if constraint.finished or not allowed(constraint)[token]:
+        if constraint.finished:
+            return count + (token == tiny.IDS["<eos>"])
+        if not allowed(constraint)[token]:
             return count
         constraint.accept(token)
     return len(tokens)

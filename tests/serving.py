@@ -60,8 +60,8 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(model, *flags, env=None):
-    command = [*COMMAND, "serve", str(model), "--port", "0", "--served-model-name", "m", *flags]
+def serve(model, *flags, env=None, program=COMMAND):
+    command = [*program, "serve", str(model), "--port", "0", "--served-model-name", "m", *flags]
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | (env or {}))
         try:

@@ -154,8 +154,8 @@ def test_message_offsets_pass_over_long_tools(side):
 
 def test_message_offsets_count_an_images_tokens(side, monkeypatch):
     side = side("gemma4_v5")
-    reader = side.encoder._images
-    monkeypatch.setattr(reader, "read", lambda urls: [])
+    reader = side.encoder.images
+    monkeypatch.setattr(reader, "read", lambda urls, claim: [])
     monkeypatch.setattr(reader, "expand", lambda text, _: text.replace("<|image|>", "<pad>" * 30))
     parts = [{"type": "text", "text": "first"}, {"type": "image_url", "image_url": "a"}, {"type": "text", "text": "x"}]
     prompt = side.encoder.encode(chat_of([user(parts), {"role": "assistant", "content": "second"}, user("third")]))

@@ -98,6 +98,9 @@ CHAIN = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(20_000)} | {"20000"
         ({"json": {"$ref": "#/$defs/lost"}}, "lost"),
         ({"json": {"$ref": "#/$defs/0", "$defs": CHAIN}}, "nested too deeply"),
         ({"json": {"const": "a" * (1 << 20)}}, "longer than the limit"),
+        ({"json": {"const": -(2**63)}}, "const cannot be enforced"),
+        ({"json": {"enum": [[2**53 + 1]]}}, "enum cannot be enforced"),
+        ({"grammar": 'start: %json {"const": -9223372036854775808}'}, "crashes its parser"),
         ({"json": "[]"}, "JSON object"),
         ({"regex": "(?=a)b"}, "look-around"),
         ({"choice": [""]}, "no text"),
@@ -202,3 +205,43 @@ def test_generated_schemas_on_the_real_gemma(real_gemma):
     assert len(finished) >= 80
     for schema, output in finished:
         jsonschema.validate(json.loads(output.text), schema, format_checker=jsonschema.FormatChecker())
+
+
+def fits(side, schema, text):
+    held, tokens = constraint(side, json=schema), side.tokens(text)
+    return follow(held, tokens) == len(tokens) and (held.finished or allowed(held)[EOS])
+
+
+def test_a_date_is_one_that_the_calendar_has(side):
+    nested = {"$ref": "#/components/format", "components": {"format": {"type": "string", "format": "date"}}}
+    for year in (0, 1, 4, 100, 400, 1900, 2000, 2024, 2025):
+        for day in ("02-28", "02-29", "02-30", "04-30", "04-31", "12-31", "13-01"):
+            date = f"{year:04}-{day}"
+            assert fits(side, nested, f'"{date}"') == jsonschema.FormatChecker().conforms(date, "date"), date
+    moment = {"type": "string", "format": "date-time", "pattern": "^20"}
+    moments = ["2024-02-29T23:59:59.5Z", "2025-02-29T10:00:00Z", "2024-02-29T10:00:60Z", "1924-02-29T10:00:00Z"]
+    assert [fits(side, moment, f'"{each}"') for each in moments] == [True, False, False, False]
+
+
+def test_a_property_may_be_named_like_a_keyword(side):
+    schema = {"properties": {"format": {"const": {"format": "date"}}, "const": {"type": "string", "format": "date"}}}
+    assert fits(side, schema, '{"format":{"format":"date"},"const":"2024-02-29"}')
+    assert not fits(side, schema, '{"const":"2025-02-29"}')
+
+
+def test_the_ends_of_a_64_bit_integer_serve_as_bounds(side):
+    assert fits(side, {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, "-12")
+
+
+def test_a_long_chain_of_gbnf_rules(side):
+    rules = [f'r{index} ::= "a" r{index + 1}' for index in range(1000)]
+    chain = constraint(side, grammar="\n".join(["root ::= r0", *rules, 'r1000 ::= "b"']))
+    assert follow(chain, side.tokens("a" * 1000 + "b")) == 1001 and chain.finished
+
+
+def test_a_draft_that_llguidance_cannot_check_changes_nothing(tiny_folder, load):
+    grammar = 'start: "a"+ j\nj: %json {}\n%ignore " "'
+    prompt = [IDS.get(letter, IDS["<0x31>"]) for letter in "bcdefghijklmnopqa▁1abcdefghijklmnopq"]
+    params = SamplingParams(structured_outputs={"grammar": grammar}, logit_bias={IDS["a"]: 9}, seed=0, max_tokens=20)
+    with_drafts, without = (load(tiny_folder("gemma3_text"), spec_method=method) for method in ("ngram", "none"))
+    assert with_drafts.generate(prompt, params) == without.generate(prompt, params)

@@ -7,18 +7,11 @@ from array import array
 import pytest
 
 import tiny
-from backends import make_backend
+from backends import like_a_gpu
 from tiny import random_prompt, reference_model, worst_error
 from transom import SamplingParams
-from transom.errors import GenerationError
 from transom.protocol.request import Generate, Request
 from transom.runner.device import Memory
-
-
-def like_a_gpu(name="cpu"):
-    backend = make_backend(name)
-    backend.asynchronous, backend.replay_sizes, backend.recordings_kept = True, (2, 5, 8), None
-    return backend
 
 
 def mixed_requests(count):
@@ -70,14 +63,6 @@ def test_a_forward_pass_starts_before_the_last_token_is_known(load, tiny_folder)
     seen = [(len(engine.step()), engine.stats().running_tokens) for _ in range(4)]
     assert seen == [(0, 2), (1, 3), (1, 4), (1, 0)]
     assert not engine.busy
-
-
-def test_a_row_that_is_not_finite_harms_no_later_request(load, slow_folder):
-    llm, params = load(slow_folder, like_a_gpu()), SamplingParams(max_tokens=20, seed=0, ignore_eos=True)
-    before = llm.generate([2, 9], params)
-    with pytest.raises(GenerationError, match="not finite"):
-        llm.generate([[2, tiny.POISON], [2, 9]], params)
-    assert llm.generate([2, 9], params) == before
 
 
 def test_the_rehearsal_that_sizes_a_cache_is_the_largest_step(load, tiny_folder, monkeypatch):

@@ -13,7 +13,8 @@ import pytest
 import tiny_vision
 from tiny_vision import KINDS, data_url, file_of, photo, reference_inputs, user
 
-from transom.errors import RequestError, StartupError
+from transom.errors import RequestError, StartupError, TooLargeError
+from transom.frontend.claims import Claim, MemoryBudget
 from transom.frontend.media.reader import open_image_reader
 from transom.runner.encoders.tower import largest_image_tokens
 
@@ -197,3 +198,22 @@ def test_models_without_images_say_why(vision_folder, tiny_folder):
         assert (reader.accepts_images, reader.read([]), largest_image_tokens(*model)) == (False, [], 0)
         with pytest.raises(RequestError, match=words):
             reader.read([data_url(photo(0))])
+
+
+def test_the_largest_image_is_read_within_its_claim(reader):
+    """The worker's memory is limited to what it claims, so this fails if the image is ever copied whole."""
+    largest = PIL.Image.new("RGBA", (8192, 8192))
+    largest.paste((200, 0, 0, 255), (0, 0, 8192, 4096))
+    claim = Claim(budget := MemoryBudget(600 << 20))
+    (picture,) = reader.read([data_url(file_of(largest, compress_level=1))], claim)
+    pixels = picture.views[0].encoder_inputs["pixels"]
+    assert (pixels[0, 0].tolist(), pixels[-1, -1].tolist()) == ([200, 0, 0], [255, 255, 255])
+    assert 2 * pixels.nbytes < budget.held < 3 * pixels.nbytes
+
+
+def test_images_are_claimed_at_their_size_in_the_engine(reader):
+    one_pixel, budget = data_url(photo(0, (1, 1))), MemoryBudget()
+    reader.read([one_pixel] * 4, Claim(budget))
+    assert budget.held > 4 * 2 * 96 * 96 * 3
+    with pytest.raises(TooLargeError, match="max-request-memory-bytes"):
+        reader.read([one_pixel], Claim(MemoryBudget(1 << 20)))

@@ -4,6 +4,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
+import psutil
 import pytest
 from tiny_vision import NO_MARKERS, data_url, file_of, photo, reference_scores, user
 
@@ -80,3 +81,12 @@ def test_others_are_served_while_an_image_is_on_its_way(seeing):
             assert not waiting.done()
             connection.sendall(b"HTTP/1.0 200 OK\r\n\r\n" + file_of(photo(0)))
         assert waiting.result().usage.prompt_tokens > 60
+
+
+def test_the_http_process_never_loads_torch(seeing):
+    def has_torch(process):
+        return any("libtorch" in region.path for region in process.memory_maps())
+
+    ask(seeing, asking(data_url(photo(0))))
+    assert has_torch(seeing.engine)
+    assert not has_torch(psutil.Process(seeing.process.pid))

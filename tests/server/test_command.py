@@ -156,9 +156,6 @@ def test_cuda_without_a_gpu(tiny_folder):
     assert "--device cpu" in refusal("serve", tiny_folder("llama"), "--port", "0", "--device", "cuda")
 
 
-def test_the_http_process_needs_no_torch():
-    script = (
-        "import sys, transom_server.cli.main; assert 'transformers' not in sys.modules; "
-        "import transom_server.api.app, transom_server.cli.serve; assert 'torch' not in sys.modules"
-    )
+def test_help_needs_no_transformers():
+    script = "import sys, transom_server.cli.main; assert not {'torch', 'transformers'} & sys.modules.keys()"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -5,15 +5,13 @@ The examples are seeded. TRANSOM_FUZZ_SECONDS makes each test go on to further s
 
 import itertools
 import json
-import os
-import random
-import time
 from types import SimpleNamespace
 
 import pytest
 
 import dialogues
 from dialogues import GEMMA4, calling, calls_in, chat_of, random_object, tool, user, written_by_the_template
+from fuzzing import generators
 from transom import SamplingParams
 from transom.frontend.conversation.tools import arguments_object
 from transom.frontend.output import joined
@@ -37,15 +35,6 @@ FRAGMENTS = [
 @pytest.fixture(scope="module")
 def side(tmp_path_factory):
     return dialogues.sides(tmp_path_factory.mktemp("marked"))
-
-
-def generators(least):
-    """One for each example."""
-    deadline = time.monotonic() + float(os.environ.get("TRANSOM_FUZZ_SECONDS", 0))
-    for seed in itertools.count():
-        if seed >= least and time.monotonic() > deadline:
-            return
-        yield random.Random(seed)
 
 
 def merged(runs):
@@ -91,7 +80,10 @@ def sent(reply_class, body, pieces):
     service = SimpleNamespace(model_name="m", off_loop=None, encoder=SimpleNamespace(tokenizer=None))
     counts = dict.fromkeys(("prompt_tokens", "cached_tokens", "generated_tokens", "reasoning_tokens"), 1)
     generation = SimpleNamespace(**counts)
-    whole = json.loads(reply_class(service, body, generation).whole({0: pieces}))
+    unstreamed = reply_class(service, body, generation)
+    for piece in pieces:
+        unstreamed.collect(0, piece)
+    whole = json.loads(unstreamed.whole())
     reply = reply_class(service, body.model_copy(update={"stream": True}), generation)
     stream = reply.first_events() + b"".join(reply.events(0, piece) for piece in pieces) + reply.last_events(None)
     return whole, [json.loads(line[6:]) for line in stream.splitlines() if line.startswith(b"data: {")]

@@ -84,7 +84,8 @@ def complete(repo: str, folder: Path, names: list[str]) -> None:
 def download_gguf(repo: str, quant: str, revision: str | None) -> Path:
     with _asking_for(repo):
         try:
-            names = huggingface_hub.list_repo_files(repo, revision=revision)
+            # One request, where listing the files would try a silent hub again and again.
+            names = [file.rfilename for file in huggingface_hub.model_info(repo, revision=revision).siblings or ()]
             snapshot = None
         except Exception:  # offline, a file that was fetched before still serves
             snapshot = _cached_snapshot(repo, revision)

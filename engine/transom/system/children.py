@@ -1,6 +1,7 @@
 """Starting a module of this package as a child process."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -27,5 +28,7 @@ def start_child(
 
 
 def stop_child(process: subprocess.Popen[bytes]) -> None:
-    process.kill()
-    process.wait()
+    """With any that it has started in its own session."""
+    if process.poll() is None:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()

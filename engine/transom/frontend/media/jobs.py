@@ -1,9 +1,8 @@
-"""What the image worker runs. Its owner imports this file only to name the functions."""
+"""What the image worker runs. Its owner imports this file only to name the functions, so they import late."""
 
 from typing import TYPE_CHECKING
 
 from transom.errors import StartupError
-from transom.frontend.media.photos import decode
 from transom.loading.vision import Vision
 from transom.protocol.request import Span
 
@@ -16,6 +15,8 @@ _preprocessor: "Preprocessor"  # loaded once, and inherited by each job's fork
 def load_preprocessor(vision: Vision) -> None:
     global _preprocessor
     import PIL.Image
+
+    import transom.frontend.media.photos  # noqa: F401
 
     try:
         from transom.media_worker.preprocessing import Preprocessor
@@ -31,4 +32,6 @@ def load_preprocessor(vision: Vision) -> None:
 
 
 def read_views(index: int, file: bytes) -> tuple[Span, ...]:
+    from transom.frontend.media.photos import decode
+
     return _preprocessor.views(decode(index, file))

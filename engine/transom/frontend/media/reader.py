@@ -10,7 +10,6 @@ from transom.errors import RequestError
 from transom.frontend.claims import Claim
 from transom.frontend.media.errors import bad_image
 from transom.frontend.media.jobs import load_preprocessor, read_views
-from transom.frontend.media.photos import read_header
 from transom.frontend.sandbox.jobs import JobError, Limits
 from transom.frontend.sandbox.worker import Worker
 from transom.loading.checkpoint import Checkpoint
@@ -55,6 +54,7 @@ class ImageReader:
             raise RequestError(self._refusal, "messages")
         if len(urls) > MAX_IMAGES:
             raise RequestError(f"This request has {len(urls)} images, and the limit is {MAX_IMAGES}.", "messages")
+        from transom.frontend.media.photos import read_header
         from transom.frontend.media.urls import read_urls
 
         claim = claim or Claim()

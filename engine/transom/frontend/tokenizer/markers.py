@@ -8,12 +8,16 @@ import dataclasses
 import itertools
 import re
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, normalizers
 
+from transom.errors import RequestError
 from transom.frontend.tokenizer.vocabulary import is_special
+
+MAX_MARKERS = 100_000  # each guard is longer than its marker
+_SLICE_CHARACTERS = 1 << 18
 
 
 class MarkerGuard:
@@ -39,19 +43,42 @@ class MarkerGuard:
         own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
         tokenizer.normalizer = normalizers.Sequence([normalizers.Replace(self._guard, ""), *own])
         words = sorted(token.content for token in markers if len(token.content) > 1)
-        self._first_characters = re.compile(f"(?={_any_of(words)}).", re.DOTALL) if words else None
+        self._marker_starts = re.compile(f"(?={_any_of(words)})") if words else None
+        self._longest_marker = max(map(len, words), default=0)
 
     def protect(self, value: Any) -> Any:
         """Guard every string in a JSON value, or in a dataclass of them."""
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            return dataclasses.replace(value, **self.protect(vars(value)))
-        if isinstance(value, Mapping):
-            return {self.protect(key): self.protect(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.protect(item) for item in value]
-        if isinstance(value, str) and self._first_characters:
-            return self._first_characters.sub(rf"\g<0>{self._guard}", value)
-        return value
+        guards = itertools.count(1)
+
+        def guarded(value: Any) -> Any:
+            if isinstance(value, str):
+                return self._guarded_text(value, guards)
+            if dataclasses.is_dataclass(value) and not isinstance(value, type):
+                return dataclasses.replace(value, **guarded(vars(value)))
+            if isinstance(value, Mapping):
+                return {guarded(key): guarded(item) for key, item in value.items()}
+            if isinstance(value, list | tuple):
+                return [guarded(item) for item in value]
+            return value
+
+        return guarded(value)
+
+    def _guarded_text(self, text: str, guards: Iterator[int]) -> str:
+        """It is searched a slice at a time, since one search holds the interpreter until it finds something."""
+        if self._marker_starts is None:
+            return text
+        pieces = []
+        copied = 0
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            stop = start + _SLICE_CHARACTERS
+            for match in self._marker_starts.finditer(text, start, stop + self._longest_marker):
+                if match.start() >= stop:
+                    break
+                if next(guards) > MAX_MARKERS:
+                    raise RequestError(f"A chat may spell out at most {MAX_MARKERS:,} special tokens.", "messages")
+                pieces.append(text[copied : match.start() + 1])
+                copied = match.start() + 1
+        return self._guard.join([*pieces, text[copied:]])
 
 
 def _any_of(sorted_words: Iterable[str]) -> str:
