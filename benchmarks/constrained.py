@@ -42,7 +42,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     llm = LLM(args.model, enable_prefix_caching=False, spec_method="none")  # drafts would favour the repetitive side
-    kinds, shares = (None, {"json": _SCHEMA}), []
+    kinds = (None, {"json": _SCHEMA})
+    shares = []
     for kind in kinds:  # compiles the kernels, and indexes the vocabulary
         _tokens_per_second(llm, args.streams, 4, 0, kind)
     for seed in range(args.rounds):

@@ -10,6 +10,7 @@ import itertools
 import json
 import multiprocessing
 import random
+import re
 import tempfile
 import threading
 import time
@@ -86,10 +87,10 @@ async def _try_once(port: int, attack: Attack) -> str:
         writer.transport.abort()
 
 
-def attack_for(port: int, seconds: float, only: str) -> dict[str, Counter[str]]:
+def attack_for(port: int, seconds: float, pattern: str) -> dict[str, Counter[str]]:
     """Return each attack's answers. It runs in a process of its own, so that it never delays the stream's reader."""
     raise_open_file_limit()
-    chosen = [attack for attack in attacks() if only in attack.name]
+    chosen = [attack for attack in attacks() if re.search(pattern, attack.name)]
     answers: dict[str, Counter[str]] = {attack.name: Counter() for attack in chosen}
 
     async def client(attack: Attack) -> None:
@@ -125,7 +126,7 @@ class Stream(threading.Thread):
         self._url = url
 
     def run(self) -> None:
-        body = {"prompt": "Once", "stream": True, "ignore_eos": True, "max_tokens": 30_000, "top_k": 64}
+        body = {"prompt": "Once", "stream": True, "ignore_eos": True, "max_tokens": 32_000, "top_k": 64}
         with (
             contextlib.suppress(httpx.HTTPError),
             httpx.stream("POST", f"{self._url}/v1/completions", json=body, timeout=60, trust_env=False) as response,
@@ -143,13 +144,11 @@ def warm(server: Running) -> None:
             client.post("/v1/completions", json={"prompt": random.choices(range(999), k=2000), "max_tokens": 1})
 
 
-def measure(server: Running, seconds: float, only: str) -> None:
-    warm(server)
-    peak = at_rest = memory_bytes(server)
-    stream = Stream(server.url)
-    stream.start()
+def measure(server: Running, stream: Stream, at_rest: int, seconds: float, pattern: str) -> None:
+    peak = at_rest
+    stream.arrivals = [time.monotonic()]
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        attacking = pool.submit(attack_for, urlsplit(server.url).port or 0, seconds, only)
+        attacking = pool.submit(attack_for, urlsplit(server.url).port or 0, seconds, pattern)
         while not attacking.done():
             peak = max(peak, memory_bytes(server))
             time.sleep(0.05)
@@ -166,12 +165,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gguf", type=Path, help="a Gemma 3 file, for its tokenizer")
     parser.add_argument("--seconds", type=float, default=60)
-    parser.add_argument("--only", default="", help="run the attacks whose names hold this text")
+    parser.add_argument("--only", nargs="+", default=[""], help="for each pattern in turn, the attacks that it names")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         write_model(arguments.gguf, Path(folder))
         with running([*TRANSOM, folder, "--load-format", "dummy", "--kv-cache-memory-bytes", "256MiB"]) as server:
-            measure(server, arguments.seconds, arguments.only)
+            warm(server)
+            at_rest = memory_bytes(server)
+            stream = Stream(server.url)
+            stream.start()
+            for pattern in arguments.only:
+                measure(server, stream, at_rest, arguments.seconds, pattern)
 
 
 if __name__ == "__main__":

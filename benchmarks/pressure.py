@@ -10,7 +10,7 @@ import httpx
 from servers import TRANSOM, Running, running
 from workloads import Client, chat_mix, connected, follow_up, prose_tokens
 
-from transom_server.bench.target import Sample
+from transom_server.bench.target import Measurement
 
 
 async def full_cache(server: Running, client: Client) -> str:
@@ -23,7 +23,7 @@ async def full_cache(server: Running, client: Client) -> str:
 
 async def beside_a_stream(client: Client, disturbance: Awaitable[None]) -> float:
     """The stream's longest gap."""
-    sample = Sample(time.perf_counter())
+    sample = Measurement(time.perf_counter())
     stream = asyncio.create_task(client.target.send({"prompt": client.prompt(100), "max_tokens": 30_000}, sample))
     await asyncio.sleep(1)
     await disturbance

@@ -29,7 +29,9 @@ _JSON = {"Content-Type": "application/json"}
 
 class Soak:
     def __init__(self, server: Running, session: aiohttp.ClientSession, seed: int) -> None:
-        self.server, self.session, self.random = server, session, random.Random(seed)
+        self.server = server
+        self.session = session
+        self.random = random.Random(seed)
         self.statuses: Counter[int | str] = Counter()
         self.documents = [self.text(2500) for _ in range(3)]
         self.solo_answers: dict[str, str] = {}

@@ -101,7 +101,7 @@ class TextSide:
         capacity = filled_capacity(empty_capacity(checkpoint.spec, options, CPU), options.kv_cache_memory_bytes)
         self.info = EngineInfo(capacity, self.tokenizer.size, 0)
         self.requests = RequestBuilder(self.checkpoint, self.encoder, self.info)
-        self._constraints = Constraints(functools.partial(self.encoder.spellings, self.tokenizer.size))
+        self._constraints = Constraints(self.encoder.spellings, self.tokenizer.size)
 
     def prompt(self, chat):
         return self.tokenizer.decode(self.encoder.encode(chat).token_ids)

@@ -54,7 +54,7 @@ def test_gemma_in_float32(real_gemma, gemma_reference):
     (result,) = LLM(real_gemma, dtype="float32").generate(tokens, SamplingParams(max_tokens=0, prompt_logprobs=0))
     error = float((torch.tensor([entry.chosen for entry in result.outputs[0].prompt_logprobs]) - expected).abs().max())
     print(f"worst error {error:.2g}")
-    assert error < 0.01
+    assert error < 0.001
 
 
 def test_gemma_perplexity_under_default_settings(gemma_server, gemma_reference):
@@ -63,7 +63,7 @@ def test_gemma_perplexity_under_default_settings(gemma_server, gemma_reference):
     ours, theirs = math.exp(-sum(answer.choices[0].logprobs.token_logprobs[1:]) / 1999), math.exp(-expected.mean())
     print(f"perplexity {ours:.3f} against {theirs:.3f}")
     assert theirs < 40, "the tokenizer does not suit the weights"
-    assert ours == pytest.approx(theirs, rel=0.01)
+    assert ours == pytest.approx(theirs, rel=0.001)
 
 
 def perplexity(llm, tokens):

@@ -29,7 +29,8 @@ def main() -> None:
 
     from gpu_check import jobs, report, workers
 
-    checks, timings = jobs.checks(flags.small), jobs.timings(flags.small)
+    checks = jobs.checks(flags.small)
+    timings = jobs.timings(flags.small)
     if flags.worker:
         workers.work(Path(flags.worker[0]), flags.worker[1:], checks | timings)
         return

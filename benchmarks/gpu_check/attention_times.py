@@ -34,12 +34,15 @@ class Step:
     """The last `count` rows of sequences of one length, over random pages."""
 
     def __init__(self, backend: Backend, spec: LayerSpec, sequences: int, length: int, count: int) -> None:
-        self._backend, self._length, self.scale = backend, length, spec.kv.key_width**-0.5
+        self._backend = backend
+        self._length = length
+        self.scale = spec.kv.key_width**-0.5
         self.seen = min(length, spec.window + count - 1) if spec.window else length
         layer = PagedLayer(backend, spec.kv, spec.window, sequences, length, count, layers=1)
         layer.pages.arena.normal_()
         layer.lengths = [length - count] * sequences
-        self._pages, self._rows = layer.pages, layer.next_rows([count] * sequences)
+        self._pages = layer.pages
+        self._rows = layer.next_rows([count] * sequences)
         self.q = torch.randn(sequences * count, spec.query_heads, spec.kv.query_width).to(layer.pages.arena)
 
     def timed(self) -> tuple[Tensor, float]:
@@ -49,10 +52,14 @@ class Step:
 
     def gathered(self) -> tuple[Tensor, ...]:
         """Keys and values as `[sequences, heads, tokens, width]`. A K=V layer's values stand in for its full keys."""
-        arena, strides, shape, table = self._pages.arena, self._pages.strides, self._pages.shape, self._rows.table
+        arena = self._pages.arena
+        strides = self._pages.strides
+        shape = self._pages.shape
+        table = self._rows.table
         starts = torch.arange(self._length - self.seen, self._length, BLOCK_TOKENS, device=arena.device)
         pages = table[:, None, starts // strides.page_tokens % table.shape[1]]
-        blocks, heads = starts % strides.page_tokens // BLOCK_TOKENS, torch.arange(shape.heads, device=arena.device)
+        blocks = starts % strides.page_tokens // BLOCK_TOKENS
+        heads = torch.arange(shape.heads, device=arena.device)
         sizes = (len(arena), strides.page_tokens // BLOCK_TOKENS, shape.heads, BLOCK_TOKENS, shape.value_width)
         steps = (strides.page, strides.block, strides.head, shape.value_width, 1)
         offsets = (strides.values_offset if shape.rotated else 0, strides.values_offset)
@@ -89,7 +96,8 @@ def _listed(times: dict[str, float]) -> str:
 
 def decode(backend: Backend, name: str, spec: LayerSpec, sizes: Sizes) -> Iterator[Figure]:
     for length in sizes.contexts:
-        step, what = Step(backend, spec, sizes.sequences, length, 1), f"Decode attention, {name}, {length:,} tokens"
+        step = Step(backend, spec, sizes.sequences, length, 1)
+        what = f"Decode attention, {name}, {length:,} tokens"
         result, seconds = step.timed()
         rate = sizes.sequences * step.seen * spec.kv.token_elements(result.itemsize) * result.itemsize / seconds
         share = rate / copy_bandwidth(backend.device)
@@ -114,7 +122,8 @@ def flatness(backend: Backend, name: str, spec: LayerSpec, sizes: Sizes) -> Iter
 
 
 def prefill(backend: Backend, name: str, spec: LayerSpec, sizes: Sizes) -> Iterator[Figure]:
-    length, window = sizes.prompt, spec.window or sizes.prompt
+    length = sizes.prompt
+    window = spec.window or sizes.prompt
     step = Step(backend, spec, 1, length, length)
     _, seconds = step.timed()
 

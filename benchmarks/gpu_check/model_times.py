@@ -28,12 +28,15 @@ class TimedModel:
         flags: dict[str, Any] = {"max_num_seqs": streams, "max_model_len": 8 * sum(lengths), "spec_method": "none"}
         options = EngineOptions(device=device.type, load_format="dummy", kv_cache_memory_bytes=8 << 30, **flags)
         checkpoint = open_checkpoint(shape, options)
-        self._engine, self._spec = Engine(checkpoint, options), checkpoint.spec
-        self._device, self._lengths = device, lengths
+        self._engine = Engine(checkpoint, options)
+        self._spec = checkpoint.spec
+        self._device = device
+        self._lengths = lengths
 
     def rate(self, streams: int) -> float:
         """Tokens in a second once every stream decodes, with scheduling and sampling."""
-        engine, (prompt, steps) = self._engine, self._lengths
+        engine = self._engine
+        (prompt, steps) = self._lengths
         for index in range(streams):
             tokens = array("i", random.choices(range(self._spec.vocab_size), k=prompt))
             engine.add(Request(index, tokens, Generate(7 * (prompt + steps), Decoding(top_k=64, top_p=0.95))))
@@ -53,7 +56,8 @@ class TimedModel:
 
     def bound(self, streams: int) -> float:
         """The rate at which a step would only read the weights and the cache that it needs, as fast as a copy."""
-        spec, context = self._spec, self._lengths.prompt + self._lengths.timed // 2
+        spec = self._spec
+        context = self._lengths.prompt + self._lengths.timed // 2
         cache = sum(min(context, layer.window or context) * layer.kv.token_elements(2) for layer in spec.layers)
         elements = spec.block_parameters + spec.table_parameters + streams * cache
         return streams * copy_bandwidth(self._device) / (2 * elements)

@@ -56,7 +56,8 @@ def work(log: Path, names: list[str], jobs: Mapping[str, Job]) -> None:
 
 def supervise(command: list[str], names: list[str], deadline: float) -> list[Outcome]:
     """Run the jobs in order, in a new child after each that dies."""
-    outcomes, left = {name: Outcome(name) for name in names}, list(names)
+    outcomes = {name: Outcome(name) for name in names}
+    left = list(names)
     while left and time.monotonic() < deadline:
         with tempfile.NamedTemporaryFile("r") as log, tempfile.TemporaryFile("w+", errors="replace") as output:
             child = subprocess.Popen([*command, log.name, *left], stdout=output, stderr=output, start_new_session=True)

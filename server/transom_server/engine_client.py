@@ -30,8 +30,9 @@ class EngineClient:
         self.failure: str | None = None
         self._timeout = timeout
         self._listeners: dict[int, Listener] = {}
-        self._commands = Commands([], [])
-        self._submitted = self._received = 0
+        self._commands: Commands | None = None
+        self._submitted = 0
+        self._received = 0
         self._silent_ticks = 0
         self.process, self._socket = start_child("transom.engine.process")
 
@@ -86,23 +87,28 @@ class EngineClient:
         if self._listeners.pop(request_id, None):
             self._next_commands().cancel.append(request_id)
 
+    def return_freed_memory(self) -> None:
+        self._next_commands().return_freed_memory = True
+
     def fail(self, reason: str) -> None:
         self.failure = self.failure or reason
         self.stats = self.stats.totals()
-        listeners, self._listeners = self._listeners, {}
+        listeners = self._listeners
+        self._listeners = {}
         for listener in listeners.values():
             listener(None)
 
     def _next_commands(self) -> Commands:
-        """Commands given in one turn of the event loop travel together."""
-        if not any(self._commands):
+        """Commands given in one turn of the event loop travel together, and what they share is sent once."""
+        if self._commands is None:
+            self._commands = Commands()
             asyncio.get_running_loop().call_soon(self._send_commands)
         return self._commands
 
     def _send_commands(self) -> None:
-        commands, self._commands = self._commands, Commands([], [])
         if not self.failure:
-            self._writer.write(frame(commands))
+            self._writer.write(frame(self._commands))
+        self._commands = None
 
     async def _receive(self, reader: asyncio.StreamReader) -> None:
         watching = asyncio.create_task(self._watch())
@@ -129,7 +135,8 @@ class EngineClient:
         self._writer.transport.abort()
 
     def _dispatch(self, update: Update) -> None:
-        self.stats, self._received = update.stats, update.received
+        self.stats = update.stats
+        self._received = update.received
         for event in update.events:
             find = self._listeners.pop if event.finish_reason else self._listeners.get
             if listener := find(event.request_id, None):

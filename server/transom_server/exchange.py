@@ -8,14 +8,17 @@ from transom_server.generation import Generation
 
 @dataclass
 class Exchange:
-    """All that a request holds. The gate closes it however the request ends, so no route has to."""
+    """All that a request holds. The gate stops it however the request ends, so no route has to."""
 
     claim: Claim
     body: bytes = b""
     parsed_bytes: int = 0  # what the body takes as objects
     generation: Generation | None = None
 
-    def close(self) -> None:
+    def stop(self) -> None:
+        """End its work and drop what it holds. Its claim is still to be closed."""
         if self.generation:
             self.generation.close()
-        self.claim.close()
+        self.claim.abandon()
+        self.generation = None
+        self.body = b""

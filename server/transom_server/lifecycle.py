@@ -28,7 +28,9 @@ class _Server(uvicorn.Server):
 
 
 async def run(service: Service, listener: socket.socket, backlog: int) -> None:
-    engine, loop, stop = service.engine, asyncio.get_running_loop(), asyncio.Event()
+    engine = service.engine
+    loop = asyncio.get_running_loop()
+    stop = asyncio.Event()
     app = create_app(service)
     server = _Server(
         uvicorn.Config(

@@ -125,10 +125,13 @@ class Metrics(Collector):
 
 class _EngineCollector(Collector):
     def __init__(self, engine: EngineClient, info: EngineInfo) -> None:
-        self._engine, self._info = engine, info
+        self._engine = engine
+        self._info = info
 
     def collect(self) -> Iterator[Metric]:
-        stats, layout, pages = self._engine.stats, self._info.capacity.layout, self._info.capacity.pages
+        stats = self._engine.stats
+        layout = self._info.capacity.layout
+        pages = self._info.capacity.pages
         tokens = [stats.used_pages.get(place.kind, 0) * place.page_tokens for place in layout.layers]
         nbytes = [count * place.token_bytes for count, place in zip(tokens, layout.layers, strict=True)]
         for name, meaning, values in (
@@ -141,7 +144,8 @@ class _EngineCollector(Collector):
                 family.add_metric((str(index), place.kind), value)
             yield family
 
-        used, page = sum(stats.used_pages.values()), layout.page_bytes
+        used = sum(stats.used_pages.values())
+        page = layout.page_bytes
         for name, meaning, amount in (
             ("kv_capacity_bytes", "The whole cache", pages * page),
             ("kv_used_bytes", "Pages that running sequences hold", used * page),

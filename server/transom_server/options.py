@@ -31,6 +31,8 @@ def _origins(text: str) -> tuple[str, ...]:
 
 @dataclass
 class ServerOptions(Options):
+    """What `serve` takes beside the engine's own options."""
+
     host: str = option("127.0.0.1", "address to listen on")
     port: int = option(8000, "port to listen on; 0 takes any free one", _port)
     api_key: str | None = option(None, "require this bearer token", _secret)
@@ -82,6 +84,8 @@ class PlanOptions(ReportOptions):
 
 @dataclass
 class BenchOptions(ReportOptions):
+    """What `bench` sends, and what it holds the answers to."""
+
     concurrency: tuple[int, ...] = option((), "clients at each level, with commas between (default: 1,4,16)", _counts)
     request_rate: tuple[float, ...] = option(
         (), "Poisson arrivals per second at each level, in place of that", _amounts

@@ -21,6 +21,7 @@ from transom_server.exchange import Exchange
 from transom_server.generation import Generation
 from transom_server.metrics import Metrics
 from transom_server.options import ServerOptions
+from transom_server.reclaiming import Reclaimer
 
 T = TypeVar("T")
 Input = str | Sequence[int] | Chat
@@ -57,12 +58,13 @@ class Service:
         self.encoder = encoder
         self.requests = requests
         self.memory = MemoryBudget(options.max_request_memory_bytes)
-        self.workers = {
+        self.reclaimer = Reclaimer(engine)
+        workers = {
             "worker": encoder.grammars.quick,
             "large_grammar_worker": encoder.grammars.thorough,
             "image_worker": encoder.images.worker,
         }
-        self.metrics = Metrics(model_name, engine, info, self.memory, self.workers, options.vllm_metrics)
+        self.metrics = Metrics(model_name, engine, info, self.memory, workers, options.vllm_metrics)
         self.draining = False
         self.created = int(time.time())
         # Large texts take turns, so that they use bounded memory and never hold up small ones.

@@ -96,6 +96,11 @@ def test_reuse_holds_while_chats_fit(variant):
     assert reuse_with_chats_taking_turns(0.8, **variant) > 0.85
 
 
-@pytest.mark.parametrize(("load", "least"), [(1.0, 0.6), (1.25, 0.45), (2.0, 0.25)])
-def test_reuse_falls_gradually_after_that(load, least):
-    assert reuse_with_chats_taking_turns(load) > least
+@pytest.mark.parametrize(
+    ("variant", "published"),
+    [({}, (0.90, 0.66, 0.40)), ({"rewritten": True}, (0.81, 0.60, 0.35)), ({"shuffled": True}, (0.77, 0.42, 0.17))],
+    ids=["in rotation", "rewritten", "in random order"],
+)
+def test_reuse_falls_gradually_after_that(variant, published):
+    found = [reuse_with_chats_taking_turns(load, **variant) for load in (1.0, 1.25, 2.0)]
+    assert found == pytest.approx(published, abs=0.02)

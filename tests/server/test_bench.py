@@ -15,7 +15,7 @@ from transom_server.bench.level import summarise
 from transom_server.bench.limit import find_limit
 from transom_server.bench.load import Load
 from transom_server.bench.prompt_file import read_prompts
-from transom_server.bench.target import Sample
+from transom_server.bench.target import Measurement
 from transom_server.bench.watch import ServerView
 from transom_server.options import BenchOptions
 
@@ -209,7 +209,7 @@ def test_the_search_finds_the_edge_and_names_its_cause(arrivals, view, cause):
     async def run_level(clients):
         tried.append(clients)
         load = Load(None)
-        load.samples, load.seconds = [Sample(0, arrivals if clients > 11 else [0.1, 0.2])], 10
+        load.samples, load.seconds = [Measurement(0, arrivals if clients > 11 else [0.1, 0.2])], 10
         return summarise(load, view, clients, None)
 
     limit = asyncio.run(find_limit(run_level, BenchOptions()))

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import os
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -197,15 +199,28 @@ def test_sigterm_drains(slow_folder):
         assert "Traceback" not in server.log
 
 
+SLOW_LAYERS = """
+import time
+from transom_kernels.cpu.backend import CpuBackend
+
+def attend(self, q, *arguments, usual=CpuBackend.attend, **options):
+    time.sleep(0.02 * len(q) * (len(q) > 20))
+    return usual(self, q, *arguments, **options)
+
+CpuBackend.attend = attend
+"""
+
+
 def test_a_slow_step_is_not_a_hung_one(tiny_folder, tmp_path):
-    """The step takes several times the timeout on any CPU of this size, and each of its many layers much less."""
+    """On any machine, each layer of this one step takes 0.6 seconds, and all of them twice the timeout."""
     config = json.loads((tiny_folder("llama") / "config.json").read_text())
-    shape = {"num_hidden_layers": 200, "head_dim": 128, "num_key_value_heads": 1}
-    (tmp_path / "config.json").write_text(json.dumps(config | shape))
-    with serve(
-        tmp_path, "--load-format", "dummy", "--engine-timeout", "2", "--max-num-batched-tokens", "4096"
-    ) as server:
-        assert server.http.post("/v1/completions", json={"prompt": [5] * 2200, "max_tokens": 1}).status_code == 200
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 8}))
+    (tmp_path / "sitecustomize.py").write_text(SLOW_LAYERS)
+    flags = ["--load-format", "dummy", "--engine-timeout", "2", "--max-num-batched-tokens", "512"]
+    env = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    with serve(tmp_path, *flags, env=env) as server:
+        assert server.http.post("/v1/completions", json={"prompt": [5] * 30, "max_tokens": 1}).status_code == 200
+        assert server.metrics()["transom_prefill_seconds_sum"] > 4
 
 
 def test_a_silent_stream_sends_comments_and_no_choices(narrow):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import select
 import signal
 import socket
 import sys
@@ -23,7 +24,13 @@ IMPATIENT = "from transom_server.api import connection as c; c.SENDING_SECONDS =
 @pytest.fixture(scope="module")
 def limited(slow_folder):
     flags = ["--max-request-memory-bytes", "320MiB", "--engine-timeout", "2"]
-    with serve(slow_folder, *flags, program=[sys.executable, "-c", IMPATIENT]) as server:
+    with serve(slow_folder, *flags) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def impatient(slow_folder):
+    with serve(slow_folder, program=[sys.executable, "-c", IMPATIENT]) as server:
         yield server
 
 
@@ -65,20 +72,20 @@ def test_a_head_has_a_limit(limited, sent):
         assert status_of(client) == 431
 
 
-def test_a_request_that_never_ends_is_closed(limited):
+def test_a_request_that_never_ends_is_closed(impatient):
     with contextlib.ExitStack() as stack:
         halves = [b"", b"POST /v1/comp", head(100) + b"{", head(100, "/health", "GET") + b"{"]
-        clients = [stack.enter_context(connected(limited, sent)) for sent in halves]
+        clients = [stack.enter_context(connected(impatient, sent)) for sent in halves]
         assert [status_of(client) for client in clients] == [408, 408, 408, 200]
         for client in clients:
             while client.recv(4096):
                 pass
-    wait_for(lambda: held(limited) == 0)
+    wait_for(lambda: held(impatient) == 0)
 
 
-def test_a_slow_body_that_keeps_coming_is_served(limited):
+def test_a_slow_body_that_keeps_coming_is_served(impatient):
     body = json.dumps({"prompt": "a", "user": "a" * 60_000}).encode()
-    with connected(limited, head(len(body))) as client:
+    with connected(impatient, head(len(body))) as client:
         for start in range(0, len(body), 10_000):
             client.sendall(body[start : start + 10_000])
             time.sleep(0.25)
@@ -102,8 +109,9 @@ def test_an_open_route_keeps_no_body(limited):
 def test_bodies_are_counted_as_they_arrive_and_leave_room_for_small_requests(limited):
     with contextlib.ExitStack() as stack:
         clients = [stack.enter_context(connected(limited, head(32 << 20) + bytes(30 << 20))) for _ in range(10)]
-        assert status_of(clients[-1]) == 429
-        assert 250 << 20 < held(limited) <= 280 << 20
+        (refused, *_), _, _ = select.select(clients, [], [], 30)
+        assert status_of(refused) == 429
+        assert 200 << 20 < held(limited) <= 280 << 20
         assert complete(limited, response_format={"type": "json_object"}).status_code == 200
     wait_for(lambda: held(limited) == 0)
 

@@ -63,6 +63,9 @@ class ScriptedEngine:
     def cancel(self, request_id):
         self._listeners.pop(request_id, None)
 
+    def return_freed_memory(self):
+        pass
+
     def _deliver(self, event):
         if listener := self._listeners.get(event.request_id):
             listener(event)
@@ -512,3 +515,31 @@ def test_slow_images_hold_up_no_text(api, monkeypatch):
         release.set()
         for thread in threads:
             thread.join()
+
+
+BAD_SCHEMA = {"type": "json_schema", "schema": {"not": {}}}
+TOO_LONG = [user("a" * 5000)]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "param"),
+    [
+        ("/v1/chat/completions", {"messages": ASK, "response_format": BAD_SCHEMA}, "response_format"),
+        ("/v1/chat/completions", {"messages": ASK, "max_completion_tokens": -1}, "max_completion_tokens"),
+        ("/v1/chat/completions", {"messages": TOO_LONG}, "messages"),
+        ("/v1/responses", {"input": ASK, "text": {"format": BAD_SCHEMA}}, "text"),
+        ("/v1/responses", {"input": TOO_LONG}, "input"),
+    ],
+)
+def test_shared_checks_name_the_field_that_was_sent(api, path, body, param):
+    assert api.http.post(path, json=body).json()["error"]["param"] == param
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stage", ["transom.frontend.reply.Reply.add", "transom_server.api.chat._ChatReply.choice"])
+def test_a_bug_while_replying_fails_one_request(api, monkeypatch, stage, stream):
+    with monkeypatch.context() as patch, pytest.raises(openai.APIError, match="Internal error"):
+        patch.setattr(stage, lambda *_: 1 / 0)
+        chat(api, stream)
+    assert chat(api, stream).choices[0].finish_reason == "tool_calls"
+    wait_for(lambda: api.service.memory.held == 0)

@@ -5,7 +5,6 @@ host. Its sampling is launched after, so penalties and grammars always see every
 """
 
 import contextlib
-import functools
 import logging
 import time
 from array import array
@@ -47,9 +46,9 @@ class Engine:
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, options: EngineOptions, spellings: Callable[[int], Spellings] | None = None
+        self, checkpoint: Checkpoint, options: EngineOptions, spellings: Callable[[], Spellings] | None = None
     ) -> None:
-        """`spellings` is called with the size of the vocabulary when the first grammar comes."""
+        """`spellings` is called when the first grammar comes."""
         self.loaded = LoadedModel(checkpoint, options)
         self.info = self.loaded.info
         self._runner = self.loaded.runner
@@ -58,7 +57,7 @@ class Engine:
         self._overlaps = self.loaded.model.backend.asynchronous and not self._drafting.drafter
         costs = None if options.max_num_batched_tokens else Costs.of(checkpoint.spec)
         self._sizer = StepSizer(self.info.capacity.max_step_tokens, costs)
-        self._constraints = Constraints(functools.partial(spellings, self.info.vocab_size) if spellings else None)
+        self._constraints = Constraints(spellings, self.info.vocab_size)
         self._encoder = SpanEncoder(self.loaded.tower)
         self._scheduler = self._new_scheduler()
         self._in_flight: _InFlight | None = None

@@ -20,7 +20,8 @@ from typing import TYPE_CHECKING, Any
 
 from transom.errors import StartupError
 from transom.protocol.request import Spellings
-from transom.protocol.wire import HEADER, HEARTBEAT_SECONDS, Update, frame
+from transom.protocol.wire import HEADER, HEARTBEAT_SECONDS, Commands, Update, frame
+from transom.system.host import return_freed_memory
 from transom.system.logs import start_logging
 
 if TYPE_CHECKING:
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 
 
 class _Link:
+    """The engine's end of the socket. A thread of its own reads it, so the server never waits for a step."""
+
     def __init__(self, descriptor: int) -> None:
         self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self.idle = False
@@ -65,19 +68,24 @@ def _beat(link: _Link, engine: "Engine") -> None:
     os._exit(1)  # the step loop may be waiting for it
 
 
+def _obey(engine: "Engine", commands: Commands) -> int:
+    """Return how many requests were added."""
+    for request in commands.add:
+        engine.add(request)
+    for request_id in commands.cancel:
+        engine.cancel(request_id)
+    if commands.return_freed_memory:
+        return_freed_memory()
+    return len(commands.add)
+
+
 def _serve(link: _Link, engine: "Engine") -> None:
     received = 0
     while True:
         link.idle = not engine.busy
         while link.idle or not link.inbox.empty():
-            commands = link.inbox.get()
+            received += _obey(engine, link.inbox.get())
             link.idle = False
-            received += len(commands.add)
-            for request in commands.add:
-                engine.add(request)
-            for request_id in commands.cancel:
-                engine.cancel(request_id)
-            del commands  # or an idle engine would keep the last requests' images
         link.send(Update(engine.step(), engine.stats(), received))
 
 
@@ -89,7 +97,7 @@ def main() -> None:
     checkpoint, options = link.inbox.get()
     spellings: Future[Spellings] = Future()
     try:
-        engine = Engine(checkpoint, options, lambda _: spellings.result())
+        engine = Engine(checkpoint, options, spellings.result)
         engine.warm_up()
     except StartupError as error:
         link.send(error)

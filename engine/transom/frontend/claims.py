@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterator
 
 from transom.errors import AbandonedError, OverloadedError, TooLargeError
+from transom.system.host import return_freed_memory
 from transom.system.units import format_size
 
 # Large requests leave a share of the limit to small ones, so that a few of them cannot shut everyone out. Small ones
@@ -16,6 +17,7 @@ from transom.system.units import format_size
 SMALL_BYTES = 4 << 20
 _SHARE_FOR_LARGE = 7 / 8
 _SHARE_FOR_SMALL = 15 / 16
+_WORTH_RETURNING_BYTES = 32 << 20
 
 
 class MemoryBudget:
@@ -32,8 +34,9 @@ class Claim:
 
     def __init__(self, budget: MemoryBudget | None = None) -> None:
         self._budget = budget or MemoryBudget()
+        self.is_large = False  # whether it ever was
         self._held = 0
-        self._closed = False
+        self._abandoned = False
 
     def add(self, nbytes: int, purpose: str, *, urgent: bool = False) -> None:
         """Hold more, or raise an error that names the `purpose`. What is `urgent` may take the very last bytes."""
@@ -52,6 +55,7 @@ class Claim:
             if budget.held + nbytes > limit:
                 raise OverloadedError(f"Other requests hold the memory for {purpose}; try again shortly.")
             self._held = wanted
+            self.is_large = self.is_large or wanted > SMALL_BYTES
             budget.held += nbytes
 
     def release(self, nbytes: int) -> None:
@@ -67,13 +71,19 @@ class Claim:
         try:
             yield
         finally:
+            if nbytes > _WORTH_RETURNING_BYTES:
+                return_freed_memory()
             self.release(nbytes)
 
     def check_open(self) -> None:
-        if self._closed:
+        if self._abandoned:
             raise AbandonedError("The request was abandoned.")
+
+    def abandon(self) -> None:
+        """Stop the work still being done for it. It holds its memory until it is closed."""
+        self._abandoned = True
 
     def close(self) -> None:
         with self._budget.lock:
-            self._closed = True
+            self.abandon()
             self.release(self._held)

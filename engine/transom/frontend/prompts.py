@@ -31,6 +31,8 @@ _SLICE_CHARACTERS = 1 << 16
 
 @dataclass(frozen=True)
 class Prompt:
+    """One input as tokens, with what the engine and the reply need to know of where they came from."""
+
     token_ids: Sequence[int]
     text: str | None = None  # as the caller gave it
     message_offsets: list[int] = field(default_factory=list)  # where each message's text starts, and the last ends
@@ -102,8 +104,8 @@ class PromptEncoder:
         if self.images.accepts_images:
             self.images.worker.start()
 
-    def spellings(self, vocab_size: int) -> Spellings:
-        return spellings_of(self.required_tokenizer(), vocab_size)
+    def spellings(self) -> Spellings:
+        return spellings_of(self.required_tokenizer())
 
     def encode(self, prompt: str | Sequence[int] | Chat, add_bos: bool = True, claim: Claim | None = None) -> Prompt:
         claim = claim or Claim()

@@ -5,12 +5,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
+NO_TEXT = b"\xff"  # never in UTF-8, so llguidance starts with it the spelling of a token that no text matches
+
 
 class Spellings(NamedTuple):
-    """Every token's bytes, which grammars are matched against. One more token, for the end of the text, follows."""
+    """Every token's bytes, which grammars are matched against."""
 
-    lengths: bytes  # a uint32 for each token
+    lengths: "array[int]"
     joined: bytes
+
+    def for_matching(self, vocab_size: int) -> "Spellings":
+        """Cut or padded to the model's own table, and followed by one more token, for the end of the text."""
+        end = NO_TEXT + b"<end of the grammar>"
+        kept = self.lengths[:vocab_size]
+        padding = [0] * (vocab_size - len(kept))
+        return Spellings(kept + array("I", [*padding, len(end)]), self.joined[: sum(kept)] + end)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -2,6 +2,7 @@
 
 import pickle
 import struct
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from transom.protocol.events import Event
@@ -12,12 +13,18 @@ HEADER = struct.Struct("<Q")
 HEARTBEAT_SECONDS = 0.5
 
 
-class Commands(NamedTuple):
-    add: list[Request]
-    cancel: list[int]
+@dataclass
+class Commands:
+    """What the server asks of the engine, in this order."""
+
+    add: list[Request] = field(default_factory=list)
+    cancel: list[int] = field(default_factory=list)
+    return_freed_memory: bool = False  # a large request has ended
 
 
 class Update(NamedTuple):
+    """What one step gave."""
+
     events: list[Event]
     stats: EngineStats
     received: int  # how many requests the stats account for, since the start

@@ -39,6 +39,8 @@ class Chunk(NamedTuple):
 
 @dataclass(frozen=True)
 class Step:
+    """All that one forward pass computes. It is fixed once it is scheduled."""
+
     chunks: list[Chunk]
     copies: Sequence[PageCopy] = ()  # to be made first, in order
     work: float = 0  # in the budget's units

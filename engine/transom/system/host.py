@@ -1,6 +1,7 @@
 """The memory, cores and files that this process may use, inside a container or not."""
 
 import contextlib
+import ctypes
 import os
 import resource
 from collections.abc import Iterator
@@ -47,6 +48,12 @@ def raise_open_file_limit() -> None:
     with contextlib.suppress(ValueError, OSError):
         wanted = 65_536 if hard == resource.RLIM_INFINITY else hard
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what a process frees for that thread's own later use, so every thread's peak would add up."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

@@ -18,7 +18,9 @@ class ChatBody(GenerationBody, ChatFields):
 
 
 class _ChatReply(ChoicesReply[ChatBody]):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def choice(self, index: int, output: Output, first: bool) -> Json:
         message: Json = {"role": "assistant"} if first else {}
@@ -56,5 +58,6 @@ async def create_chat_completion(body: ChatBody, service: ServiceDependency, exc
     require(body.logprobs or not body.top_logprobs, "top_logprobs needs logprobs to be true.", "top_logprobs")
     params = body.sampling_params(body.top_logprobs if body.logprobs else None, None, max_tokens=None)
     chat = await service.off_loop(body.chat, len(exchange.body))
-    generation = await service.generate([chat], params, exchange, echoes=1 if body.return_token_ids else 0)
+    with body.naming_what_was_sent():
+        generation = await service.generate([chat], params, exchange, echoes=1 if body.return_token_ids else 0)
     return _ChatReply(service, body, generation)

@@ -30,7 +30,8 @@ class ChoicesReply(GenerationReply[BodyT]):
 
     def __init__(self, service: Service, request: BodyT, generation: Generation) -> None:
         super().__init__(service, request, generation)
-        self.tokenizer, self.repeats_prompt = service.encoder.tokenizer, request.return_token_ids
+        self.tokenizer = service.encoder.tokenizer
+        self.repeats_prompt = request.return_token_ids
         self._begun: set[int] = set()
         self._latest: dict[int, list[Output]] = defaultdict(list)
         self._batches: dict[int, list[Output]] = defaultdict(list)

@@ -28,22 +28,28 @@ class CompletionBody(GenerationBody):
 
 
 class _CompletionReply(ChoicesReply[CompletionBody]):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
 
     def __init__(self, service: Service, request: CompletionBody, generation: Generation) -> None:
         super().__init__(service, request, generation)
         self._echoed_lengths: dict[int, int] = {}
-        self.repeats_prompt |= request.echo
+        self.repeats_prompt = request.echo or request.return_token_ids
 
     def choice(self, index: int, output: Output, first: bool) -> Json:
-        prompt, text, tokens = self.generation.prompt_of(index), output.text, output.token_ids
+        prompt = self.generation.prompt_of(index)
+        text = output.text
+        tokens = output.token_ids
         scores: list[Logprobs | None] = list(output.logprobs)
         offsets = []
         if self.request.echo and first:
             pieces = Detokenizer(self.tokenizer, self.request.skip_special_tokens is not False).pieces(prompt.token_ids)
             echoed = "".join(pieces) if prompt.text is None else prompt.text
             offsets = [min(end, len(echoed)) for end in itertools.accumulate(map(len, pieces[:-1]), initial=0)]
-            text, tokens, scores = echoed + text, [*prompt.token_ids, *tokens], [None, *output.prompt_logprobs, *scores]
+            text = echoed + text
+            tokens = [*prompt.token_ids, *tokens]
+            scores = [None, *output.prompt_logprobs, *scores]
             self._echoed_lengths[index] = len(echoed)
         offsets += [self._echoed_lengths.get(index, 0) + offset for offset in output.text_offsets]
         choice: Json = {"text": text, "logprobs": None}
@@ -77,5 +83,6 @@ async def create_completion(body: CompletionBody, service: ServiceDependency, ex
     )
     params = body.sampling_params(body.logprobs, body.logprobs if body.echo else None, _DEFAULT_MAX_TOKENS)
     copies = params.n if body.echo or body.return_token_ids else 0
-    generation = await service.generate(prompts, params, exchange, add_bos=body.add_special_tokens, echoes=copies)
+    with body.naming_what_was_sent():
+        generation = await service.generate(prompts, params, exchange, add_bos=body.add_special_tokens, echoes=copies)
     return _CompletionReply(service, body, generation)

@@ -46,13 +46,15 @@ def error_object(error: Exception) -> tuple[int, dict[str, Any]]:
         status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)
         message = describe_fault(error, logger)
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    param, code = (error.param, error.code) if isinstance(error, RequestError) else (None, None)
+    param = error.param if isinstance(error, RequestError) else None
+    code = error.code if isinstance(error, RequestError) else None
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 def anthropic_error_object(error: Exception) -> tuple[int, dict[str, Any]]:
     status, body = error_object(error)
-    kind, message = _ANTHROPIC_TYPES.get(status, body["error"]["type"]), body["error"]["message"]
+    kind = _ANTHROPIC_TYPES.get(status, body["error"]["type"])
+    message = body["error"]["message"]
     if isinstance(error, TooLongError):  # agents match on this wording, and then compact their history
         message = f"prompt is too long: {error.length} tokens > {error.limit - 1} maximum"
     return status, {"type": "error", "error": {"type": kind, "message": message}}

@@ -56,7 +56,8 @@ class Gate:
             if not sender.started:  # otherwise uvicorn closes the connection
                 await response(scope, receive, sender)
         finally:
-            exchange.close()
+            exchange.stop()
+            self._service.reclaimer.close(exchange.claim)
 
     async def _read_body(self, request: Request, exchange: Exchange) -> None:
         check_size(int(request.headers.get("content-length", 0)))

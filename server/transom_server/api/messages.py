@@ -102,7 +102,9 @@ def _delta(block: ContentBlock, delta: Json) -> Json:
 async def create_message(body: MessagesBody, service: ServiceDependency, exchange: ExchangeDependency) -> Response:
     service.check_model(body.model)
     chat = await service.off_loop(body.chat, len(exchange.body))
-    return _MessagesReply(service, body, await service.generate([chat], body.sampling_params(), exchange))
+    with body.naming_what_was_sent():
+        generation = await service.generate([chat], body.sampling_params(), exchange)
+    return _MessagesReply(service, body, generation)
 
 
 @router.post("/v1/messages/count_tokens")

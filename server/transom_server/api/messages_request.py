@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
@@ -18,7 +18,7 @@ from transom.frontend.conversation.messages import (
     checked_call,
     checked_message,
 )
-from transom.frontend.conversation.refusals import quoted, refusal, sent_as
+from transom.frontend.conversation.refusals import quoted, refusal
 from transom.frontend.conversation.tools import Json, Toolbox, ToolList
 from transom.params import SamplingParams
 from transom_server.api.schema import AgentBody, Objects, structured_outputs
@@ -29,6 +29,12 @@ _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 class MessagesBody(AgentBody):
     """The body of `/v1/messages` and of its `count_tokens`."""
+
+    route_names: ClassVar = {
+        "prompt": ("messages",),
+        "stop": ("stop_sequences",),
+        "structured_outputs": ("output_format", "output_config"),
+    }
 
     messages: Objects
     system: str | Objects = ""
@@ -43,8 +49,7 @@ class MessagesBody(AgentBody):
             answer = structured_outputs(self.output_config["format"], "output_config")
         else:
             answer = structured_outputs(self.output_format, "output_format")
-        with sent_as("stop", "stop" if self.stop_sequences is None else "stop_sequences"):
-            return self.params(stop=self.stop_sequences, structured_outputs=answer)
+        return self.params(stop=self.stop_sequences, structured_outputs=answer)
 
     def chat(self) -> Chat:
         messages = self._messages()

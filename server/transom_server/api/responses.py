@@ -155,4 +155,6 @@ async def create_response(body: ResponsesBody, service: ServiceDependency, excha
     service.check_model(body.model)
     params = body.sampling_params()
     chat = await service.off_loop(body.chat, len(exchange.body))
-    return _ResponsesReply(service, body, await service.generate([chat], params, exchange))
+    with body.naming_what_was_sent():
+        generation = await service.generate([chat], params, exchange)
+    return _ResponsesReply(service, body, generation)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field
 
@@ -19,7 +19,7 @@ from transom.frontend.conversation.messages import (
     checked_call,
     checked_message,
 )
-from transom.frontend.conversation.refusals import quoted, refusal, sent_as
+from transom.frontend.conversation.refusals import quoted, refusal
 from transom.frontend.conversation.tools import Json, Toolbox, ToolList
 from transom.params import SamplingParams
 from transom_server.api.schema import AgentBody, Objects, require, structured_outputs
@@ -52,6 +52,13 @@ class DeclaredTool:
 class ResponsesBody(AgentBody):
     """The body of `/v1/responses`."""
 
+    route_names: ClassVar = {
+        "prompt": ("input",),
+        "messages": ("input",),
+        "max_tokens": ("max_output_tokens",),
+        "structured_outputs": ("text",),
+    }
+
     input: str | Objects
     instructions: str | None = None
     max_output_tokens: int | None = None
@@ -73,8 +80,7 @@ class ResponsesBody(AgentBody):
         scored = self.top_logprobs or "message.output_text.logprobs" in self.include
         require(not scored, "For top_logprobs and other log-probabilities, use chat completions.", "top_logprobs")
         answer = structured_outputs(self.text.get("format"), "text")
-        with sent_as("max_tokens", "max_tokens" if self.max_output_tokens is None else "max_output_tokens"):
-            return self.params(max_tokens=self.max_output_tokens, structured_outputs=answer)
+        return self.params(max_tokens=self.max_output_tokens, structured_outputs=answer)
 
     @functools.cached_property
     def declared_tools(self) -> list[DeclaredTool]:

@@ -1,13 +1,15 @@
 """Request fields that routes share. A field that is not listed is refused, except by an `AgentBody`."""
 
-import dataclasses
-from typing import Annotated, Any, ClassVar
+import contextlib
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, get_type_hints
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, create_model, model_validator
 
 from transom.errors import RequestError
 from transom.frontend.chat import Chat, checked_effort
 from transom.frontend.conversation.chat_completions import read_messages, read_toolbox
+from transom.frontend.conversation.refusals import sent_as
 from transom.frontend.conversation.tools import Json
 from transom.params import MAX_TOKEN_LIST, SamplingParams
 
@@ -49,6 +51,8 @@ def _within_limit(bias: Any) -> Any:
 
 
 class Body(BaseModel):
+    """A request's JSON. A field that is null, or that asks for nothing, is the same as a missing one."""
+
     model_config: ClassVar[ConfigDict] = ConfigDict(extra="forbid")
 
     @model_validator(mode="before")
@@ -100,43 +104,55 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
-class SamplingBody(ModelBody):
+def _sampling_fields() -> dict[str, Any]:
+    """The fields of `SamplingParams`, which has their defaults and ranges, but for those that routes respell."""
+    types = get_type_hints(SamplingParams) | {
+        "logit_bias": Annotated[dict[int, float], BeforeValidator(_within_limit)],
+        "stop": str | Annotated[list[str], Field(fail_fast=True)],
+        "stop_token_ids": TokenIds,
+        "structured_outputs": Json,
+    }
+    return {name: (kind | None, None) for name, kind in types.items() if name not in _SPELLED_BY_ROUTE}
+
+
+_SPELLED_BY_ROUTE = ("n", "logprobs", "prompt_logprobs")
+_SAMPLING_FIELDS = _sampling_fields()
+_SamplingFields: Any = create_model("SamplingFields", __base__=ModelBody, **_SAMPLING_FIELDS)
+
+
+class SamplingBody(_SamplingFields):  # type: ignore[misc]
     """What all four generating routes take."""
 
+    # Shared code blames a field by its own name. These are the route's names for the same things.
+    route_names: ClassVar[dict[str, tuple[str, ...]]] = {}
+
     stream: bool = False
-    # SamplingParams has the defaults and ranges of these.
-    max_tokens: int | None = None
-    min_tokens: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: Annotated[dict[int, float] | None, BeforeValidator(_within_limit)] = None
-    stop: str | Annotated[list[str], Field(fail_fast=True)] | None = None
-    stop_token_ids: TokenIds | None = None
-    include_stop_str_in_output: bool | None = None
-    ignore_eos: bool | None = None
-    skip_special_tokens: bool | None = None
-    cache_salt: str | None = None
-    structured_outputs: Json | None = None
 
     def params(self, **overrides: Any) -> SamplingParams:
         """An override of None leaves the field as it is."""
-        given = {name: getattr(self, name) for name in _SAMPLING_FIELDS & self.model_fields_set}
+        given = {name: getattr(self, name) for name in _SAMPLING_FIELDS.keys() & self.model_fields_set}
         twice = "structured_outputs" in given and overrides.get("structured_outputs")
         require(not twice, "Give either structured_outputs or a response format, not both.", "structured_outputs")
-        return SamplingParams(**given | {name: value for name, value in overrides.items() if value is not None})
+        with self.naming_what_was_sent():
+            return SamplingParams(**given | {name: value for name, value in overrides.items() if value is not None})
 
-
-_SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)} & SamplingBody.model_fields.keys()
+    @contextlib.contextmanager
+    def naming_what_was_sent(self) -> Iterator[None]:
+        with contextlib.ExitStack() as renamings:
+            for own, names in self.route_names.items():
+                sent = next((name for name in (own, *names) if name in self.model_fields_set), own)
+                renamings.enter_context(sent_as(own, sent))
+            yield
 
 
 class GenerationBody(SamplingBody):
     """What chat and completions add."""
+
+    route_names: ClassVar = {
+        "prompt": ("messages",),
+        "max_tokens": ("max_completion_tokens",),
+        "structured_outputs": ("response_format",),
+    }
 
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
@@ -149,7 +165,8 @@ class GenerationBody(SamplingBody):
         self, logprobs: int | None, prompt_logprobs: int | None, max_tokens: int | None
     ) -> SamplingParams:
         """`max_tokens` is the route's default."""
-        limits = (self.max_completion_tokens, self.max_tokens, max_tokens and max(max_tokens, self.min_tokens or 0))
+        default = None if max_tokens is None else max(max_tokens, self.min_tokens or 0)
+        limits = (self.max_completion_tokens, self.max_tokens, default)
         return self.params(
             n=self.n,
             max_tokens=next((limit for limit in limits if limit is not None), None),
@@ -164,8 +181,8 @@ class AgentBody(SamplingBody):
 
     model_config: ClassVar[ConfigDict] = ConfigDict(extra="ignore")
 
-    chat_template_kwargs: Json = {}
-    tools: Objects = []
+    chat_template_kwargs: Json = Field({})
+    tools: Objects = Field([])
 
 
 def structured_outputs(given: Any, param: str) -> Json | None:

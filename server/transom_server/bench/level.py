@@ -15,6 +15,8 @@ Percentiles = dict[str, float | None]
 
 @dataclass(frozen=True)
 class Level:
+    """The figures of one level of load."""
+
     concurrency: int | None
     request_rate: float | None
     seconds: float
@@ -36,7 +38,8 @@ class Level:
 def summarise(load: Load, server: ServerView, concurrency: int | None, request_rate: float | None) -> Level:
     done = [sample for sample in load.samples if not sample.failure]
     failures = Counter(sample.failure for sample in load.samples if sample.failure)
-    prompt_tokens, output_tokens = sum(s.prompt_tokens for s in done), sum(s.output_tokens for s in done)
+    prompt_tokens = sum(s.prompt_tokens for s in done)
+    output_tokens = sum(s.output_tokens for s in done)
     return Level(
         concurrency=concurrency,
         request_rate=request_rate,

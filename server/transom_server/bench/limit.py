@@ -18,14 +18,17 @@ class Limit:
 
 async def find_limit(run_level: Callable[[int], Awaitable[Level]], options: BenchOptions) -> Limit:
     """Doubles until a level misses, then bisects."""
-    passing, failing = 0, 0
-    cause, reason = None, "every level up to --max-concurrency met the targets"
+    passing = 0
+    failing = 0
+    cause = None
+    reason = "every level up to --max-concurrency met the targets"
     while failing - passing > max(1, passing * _PRECISION) if failing else passing < options.max_concurrency:
         clients = (passing + failing) // 2 if failing else min(max(1, 2 * passing), options.max_concurrency)
         level = await run_level(clients)
         if miss := _miss(level, options):
             cause, evidence = _cause(level, options)
-            failing, reason = clients, f"at {clients}, {miss}; {evidence}"
+            failing = clients
+            reason = f"at {clients}, {miss}; {evidence}"
         else:
             passing = clients
     return Limit(passing, cause, reason)
@@ -44,7 +47,8 @@ def _miss(level: Level, options: BenchOptions) -> str | None:
 
 
 def _cause(level: Level, options: BenchOptions) -> tuple[str, str]:
-    server, stalls = level.server, level.server.admission_stalls
+    server = level.server
+    stalls = level.server.admission_stalls
     refused = bool({"HTTP 429", "HTTP 503"} & level.failures.keys())
     waited = refused or "timeout" in level.failures or (level.ttft_seconds["p99"] or 0) > options.max_ttft
     if level.failures.keys() - {"HTTP 429", "HTTP 503", "timeout"}:

@@ -5,7 +5,7 @@ import random
 import time
 from collections.abc import Callable, Iterable
 
-from transom_server.bench.target import Body, Sample, Target
+from transom_server.bench.target import Body, Measurement, Target
 from transom_server.bench.workloads import Session
 
 
@@ -13,9 +13,10 @@ class Load:
     """One level's samples, and how long they took."""
 
     def __init__(self, target: Target, on_session_end: Callable[[], object] = lambda: None) -> None:
-        self.samples: list[Sample] = []
+        self.samples: list[Measurement] = []
         self.seconds = 0.0
-        self._target, self._on_session_end = target, on_session_end
+        self._target = target
+        self._on_session_end = on_session_end
         self._started = time.perf_counter()
 
     async def with_clients(self, sessions: Iterable[Session], clients: int) -> None:
@@ -41,6 +42,6 @@ class Load:
         self.seconds = time.perf_counter() - self._started
         self._on_session_end()
 
-    async def _send(self, body: Body) -> Sample:
+    async def _send(self, body: Body) -> Measurement:
         self.samples.append(sample := await self._target.send(body))
         return sample

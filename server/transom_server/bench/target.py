@@ -19,7 +19,9 @@ _TOKEN_FIELDS = ("reasoning", "reasoning_content", "tool_calls")  # of a delta, 
 
 
 @dataclass
-class Sample:
+class Measurement:
+    """What one request showed."""
+
     sent_at: float
     arrivals: list[float] = field(default_factory=list)  # of each chunk that carried a token
     text: str = ""
@@ -31,6 +33,8 @@ class Sample:
 
 
 class Target:
+    """The server under test."""
+
     def __init__(self, session: aiohttp.ClientSession, url: str, fields: Mapping[str, Any]) -> None:
         self.url = url
         self.fields = dict(fields)  # added to each request; None removes a field
@@ -49,9 +53,9 @@ class Target:
         except (ValueError, LookupError, TypeError):
             return None
 
-    async def send(self, body: Body, sample: Sample | None = None) -> Sample:
+    async def send(self, body: Body, sample: Measurement | None = None) -> Measurement:
         """A body with `messages` goes to chat, and any other to completions."""
-        sample = sample or Sample(time.perf_counter())
+        sample = sample or Measurement(time.perf_counter())
         fields = {"ignore_eos": True} | body | _STREAMING | self.fields
         sent = {key: value for key, value in fields.items() if value is not None}
         path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
@@ -60,24 +64,30 @@ class Target:
                 if response.status == 200:
                     await _read_stream(response, sample)
                 else:
-                    sample.failure, sample.detail = f"HTTP {response.status}", await response.text(errors="replace")
+                    sample.failure = f"HTTP {response.status}"
+                    sample.detail = await response.text(errors="replace")
         except TimeoutError:
             sample.failure = "timeout"
         except (aiohttp.ClientError, OSError) as error:
-            sample.failure, sample.detail = "connection", str(error)
+            sample.failure = "connection"
+            sample.detail = str(error)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            sample.failure, sample.detail = "malformed stream", repr(error)
+            sample.failure = "malformed stream"
+            sample.detail = repr(error)
         return sample
 
 
-async def _read_stream(response: aiohttp.ClientResponse, sample: Sample) -> None:
-    finished, usage = False, None
+async def _read_stream(response: aiohttp.ClientResponse, sample: Measurement) -> None:
+    finished = False
+    usage = None
     async for line in response.content:
         if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
             continue
-        now, chunk = time.perf_counter(), json.loads(line[5:])
+        now = time.perf_counter()
+        chunk = json.loads(line[5:])
         if chunk.get("error"):
-            sample.failure, sample.detail = "error in stream", json.dumps(chunk["error"])
+            sample.failure = "error in stream"
+            sample.detail = json.dumps(chunk["error"])
             return
         usage = chunk.get("usage") or usage
         for choice in chunk.get("choices") or ():
@@ -92,7 +102,8 @@ async def _read_stream(response: aiohttp.ClientResponse, sample: Sample) -> None
     if not (finished and usage):
         sample.failure = "no usage" if finished else "cut off"
         return
-    sample.prompt_tokens, sample.output_tokens = int(usage["prompt_tokens"]), int(usage["completion_tokens"])
+    sample.prompt_tokens = int(usage["prompt_tokens"])
+    sample.output_tokens = int(usage["completion_tokens"])
     sample.cached_tokens = int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
 
 

@@ -12,7 +12,8 @@ from transom_server.bench.target import Target
 _POLL_SECONDS = 0.25
 _USAGE = "vllm:kv_cache_usage_perc"  # which Transom exports too
 _PREEMPTIONS = ("transom_preemptions_total", "vllm:num_preemptions_total")
-_STALLS, _USED = "transom_admission_stalls_total", "transom_kv_used_bytes"
+_STALLS = "transom_admission_stalls_total"
+_USED = "transom_kv_used_bytes"
 
 
 @dataclass
@@ -37,7 +38,8 @@ async def _scrape(target: Target) -> dict[str, float]:
 @contextlib.asynccontextmanager
 async def watching(target: Target) -> AsyncIterator[ServerView]:
     """The view is filled in when the block ends."""
-    view, scrapes = ServerView(), [await _scrape(target)]
+    view = ServerView()
+    scrapes = [await _scrape(target)]
 
     async def poll() -> None:
         while scrapes[0]:
@@ -49,7 +51,8 @@ async def watching(target: Target) -> AsyncIterator[ServerView]:
         yield view
     finally:
         polling.cancel()
-    first, last = scrapes[0], await _scrape(target)
+    first = scrapes[0]
+    last = await _scrape(target)
     growth = {name: int(last[name] - first[name]) for name in first.keys() & last.keys()}
     view.peak_cache_usage = max((scrape[_USAGE] for scrape in scrapes if _USAGE in scrape), default=None)
     view.peak_cache_bytes = max((int(scrape[_USED]) for scrape in scrapes if _USED in scrape), default=None)

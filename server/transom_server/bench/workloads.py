@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from transom.errors import TransomError
-from transom_server.bench.target import Body, Sample, Target
+from transom_server.bench.target import Body, Measurement, Target
 from transom_server.options import BenchOptions
 
-Send: TypeAlias = Callable[[Body], Awaitable[Sample]]
+Send: TypeAlias = Callable[[Body], Awaitable[Measurement]]
 Session: TypeAlias = Callable[[Send], Awaitable[object]]
 
 _QUESTION_TOKENS = 40
@@ -39,7 +39,8 @@ class Writer:
 
 async def calibrate(target: Target, chat: bool) -> Writer:
     """Learn the server's tokens per word from its own usage. This also warms it up."""
-    rng, samples = random.Random(0), []
+    rng = random.Random(0)
+    samples = []
     for words in (4, 24):
         text = Writer(1).write(rng, words)
         body = {"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text}

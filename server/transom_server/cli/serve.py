@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import functools
 import gc
 import socket
 from collections.abc import Iterator
@@ -35,12 +34,9 @@ def main(model: str, options: ServerOptions, engine_options: EngineOptions) -> N
 
         encoder = PromptEncoder(checkpoint, engine_options)
         encoder.start_workers()
-        # The embedding table may be larger than the config says, which only the engine will know.
-        spellings = functools.cache(encoder.spellings) if encoder.tokenizer else None
-        if spellings:
-            spellings(checkpoint.spec.vocab_size)
+        spellings = encoder.spellings() if encoder.tokenizer else None
         info = engine.wait_until_loaded()
-        engine.send_spellings(spellings(info.vocab_size) if spellings else None)
+        engine.send_spellings(spellings)
         requests = RequestBuilder(checkpoint, encoder, info)
         service = Service(
             model_name=options.served_model_name or model,

@@ -38,9 +38,10 @@ class _Sharers:
 
 
 class Constraints:
-    """Holds requests back until their grammar has compiled and has room for a matcher. Then"""
+    """Holds a request back until its grammar has compiled and has room for a matcher, then keeps its constraint."""
 
-    def __init__(self, spellings: Callable[[], Spellings] | None) -> None:
+    def __init__(self, spellings: Callable[[], Spellings] | None, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
         self._read_spellings = spellings
         self._vocabulary: tuple[TokenIndex, KeyTracker] | None = None
         self._indexing = threading.Lock()
@@ -134,7 +135,7 @@ class Constraints:
             raise GenerationError("A grammar needs a model with a tokenizer.")
         with self._indexing:
             if self._vocabulary is None:
-                spellings = self._read_spellings()
+                spellings = self._read_spellings().for_matching(self._vocab_size)
                 self._vocabulary = (TokenIndex(spellings), KeyTracker(spellings))
         index, keys = self._vocabulary
         start = Matcher.compile(index, grammar.source)

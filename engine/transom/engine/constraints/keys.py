@@ -11,10 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from transom.errors import GenerationError
-from transom.protocol.request import Spellings
+from transom.protocol.request import NO_TEXT, Spellings
 
 _QUOTE, _BACKSLASH = b'"\\'
-_MARKER = b"\xff"  # starts the spelling of a token that is no text
 
 
 class KeyState(NamedTuple):
@@ -32,7 +31,7 @@ class KeyTracker:
 
     def __init__(self, spellings: Spellings) -> None:
         self._joined = spellings.joined
-        self._ends = np.frombuffer(spellings.lengths, np.uint32).cumsum(dtype=np.int64)
+        self._ends = np.cumsum(spellings.lengths, dtype=np.int64)
         quotes = np.flatnonzero(np.frombuffer(spellings.joined, np.uint8) == _QUOTE)
         self._closing: dict[bytes, list[int]] = defaultdict(list)  # tokens, by what comes before their first quote
         for token in np.unique(np.searchsorted(self._ends, quotes, side="right")).tolist():
@@ -40,7 +39,7 @@ class KeyTracker:
 
     def after(self, state: KeyState, token: int) -> KeyState:
         spelling = self._spelling(token)
-        if spelling.startswith(_MARKER):  # a thought or a call begins or ends, and the JSON with it
+        if spelling.startswith(NO_TEXT):  # a thought or a call begins or ends, and the JSON with it
             return KeyState()
         for byte in spelling:
             state = _in_string(state, byte) if state.in_string else _outside_strings(state, byte)

@@ -75,11 +75,11 @@ class TokenIndex:
     """llguidance's trie of every token's bytes. The last token stands for the end of the text."""
 
     def __init__(self, spellings: Spellings) -> None:
-        self.size = len(spellings.lengths) // ctypes.sizeof(c_uint32)
+        self.size = len(spellings.lengths)
         init = _TokenizerInit(
             vocab_size=self.size,
             tok_eos=self.size - 1,
-            token_lens=spellings.lengths,
+            token_lens=spellings.lengths.tobytes(),
             token_bytes=spellings.joined,
             use_approximate_greedy_tokenize_fn=True,
         )

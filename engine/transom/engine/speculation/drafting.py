@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 
 
 class Drafter(Protocol):
+    """A way of guessing. It keeps what it learns of each sequence to itself."""
+
     longest: int  # by default
     nbytes: int
 

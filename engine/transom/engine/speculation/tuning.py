@@ -15,14 +15,16 @@ class HitRates:
 
     def __init__(self, priors: Sequence[float]) -> None:
         self._priors = priors
-        self._hits, self._trials = [0.0] * len(priors), [0.0] * len(priors)
+        self._hits = [0.0] * len(priors)
+        self._trials = [0.0] * len(priors)
 
     def __getitem__(self, kind: int) -> float:
         return (self._hits[kind] + self._priors[kind] * _PRIOR_TRIALS) / (self._trials[kind] + _PRIOR_TRIALS)
 
     def observe(self, kind: int, hit: bool) -> None:
         self.fade(kind, _MEMORY)
-        self._hits[kind] += hit
+        if hit:
+            self._hits[kind] += 1
         self._trials[kind] += 1
 
     def fade(self, kind: int, kept: float) -> None:
@@ -36,12 +38,17 @@ class RowCosts:
     def __init__(self, free_rows: int) -> None:
         """Until steps show otherwise, `free_rows` rows are taken to cost as much as reading the weights."""
         self._free_rows = free_rows
-        self._rows = self._seconds = self._variance = self._covariance = 0.0
+        self._rows = 0.0
+        self._seconds = 0.0
+        self._variance = 0.0
+        self._covariance = 0.0
 
     def record(self, rows: int, seconds: float) -> None:
         if not self._seconds:
-            self._rows, self._seconds = rows, seconds
-        more_rows, share = rows - self._rows, 1 - _STEP_MEMORY
+            self._rows = rows
+            self._seconds = seconds
+        more_rows = rows - self._rows
+        share = 1 - _STEP_MEMORY
         more_seconds = min(seconds, 2 * self._seconds * max(1, rows / self._rows)) - self._seconds  # a stall is no cost
         self._rows += share * more_rows
         self._seconds += share * more_seconds

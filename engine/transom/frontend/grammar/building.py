@@ -65,7 +65,8 @@ def _answer(structured_outputs: Mapping[str, Any]) -> Json:
 
     from transom.frontend.grammar.gbnf import as_lark
 
-    subject, param = "The structured output's", "structured_outputs"
+    subject = "The structured output's"
+    param = "structured_outputs"
     given = [(kind, value) for kind, value in structured_outputs.items() if value is not None and value is not False]
     try:
         match given:

@@ -20,7 +20,8 @@ FETCH_SECONDS = 15.0  # for all of a request's images together
 
 def read_urls(urls: Sequence[str], hosts: Collection[str], claim: Claim) -> list[bytes]:
     """Nothing is fetched unless every URL is allowed. The files' bytes are added to `claim`."""
-    files, remote = {}, {}
+    files = {}
+    remote = {}
     for index, url in enumerate(urls):
         if url[:5].lower() == "data:":
             files[index] = _inline(index, url)

@@ -37,5 +37,7 @@ class LimitError(JobError):
 
 
 class Answer(NamedTuple):
+    """What a job returned, or what its owner is to raise."""
+
     value: Any = None
     error: Exception | None = None

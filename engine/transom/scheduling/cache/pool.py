@@ -7,7 +7,7 @@ from transom.scheduling.cache.retention import Priority, Retention
 
 
 class PagePool:
-    """Reference-counted pages. A released page stays findable until it is taken again.
+    """Owns every page, and counts its holders. A released page stays findable until it is taken again.
 
     Freed pages go out before new ones, so memory that is not needed is never touched.
     """

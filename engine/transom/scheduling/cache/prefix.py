@@ -13,7 +13,8 @@ class Node:
     __slots__ = ("children", "digest", "key", "pages", "parent")
 
     def __init__(self, parent: "Node | None", key: Hashable) -> None:
-        self.parent, self.key = parent, key
+        self.parent = parent
+        self.key = key
         self.children: dict[Hashable, Node] = {}
         self.pages: dict[str, int] = {}  # by kind
         self.digest: int = hash((parent and parent.digest, key))  # guides eviction only
@@ -34,6 +35,8 @@ def block_key(tokens: "array[int]", spans: Sequence[Span], index: int) -> bytes:
 
 
 class PrefixIndex:
+    """A trie of blocks. A node lives for as long as it, or one below it, has a page."""
+
     def __init__(self) -> None:
         self.root = Node(None, None)  # its children are scopes, and theirs are first blocks
         self._nodes: dict[int, list[Node]] = {}  # those that each page serves, in order
@@ -43,7 +46,8 @@ class PrefixIndex:
 
     def match(self, request: Request, tokens: "array[int]", limit: int) -> list[Node]:
         """The known blocks among the first `limit` tokens."""
-        path, node = [], self.root.children.get(request.scope)
+        path = []
+        node = self.root.children.get(request.scope)
         for index in range(limit // BLOCK_TOKENS):
             node = node and node.children.get(block_key(tokens, request.spans, index))
             if node is None:

@@ -17,7 +17,7 @@ class Priority(enum.IntEnum):
 
 
 class Retention:
-    """Time is counted in pages released.
+    """Orders the pages that no sequence holds, for eviction. Time is counted in pages released.
 
     Two rules amend the order of priority. The most recently released share of the cache is spared, or stale anchors
     would fill a long-running server and a new document would lose its middle at once. And a conversation that comes
@@ -47,11 +47,15 @@ class Retention:
         del self._queues[self._priorities.pop(page)][page]
 
     def victim(self) -> int:
+        """The oldest page of the lowest priority whose oldest page is not spared; failing that, of the lowest."""
         spared_after = self._clock - self._capacity * _SPARED_SHARE
-        oldest = [(*next(iter(queue.items())), priority) for priority, queue in enumerate(self._queues) if queue]
-        return next(
-            (page for page, when, priority in oldest if when <= spared_after or priority == Priority.NONE), oldest[0][0]
-        )
+        queues = [(priority, queue) for priority, queue in zip(Priority, self._queues, strict=True) if queue]
+        for priority, queue in queues:
+            page, released_at = next(iter(queue.items()))
+            if released_at <= spared_after or priority == Priority.NONE:
+                return page
+        _, lowest = queues[0]
+        return next(iter(lowest))
 
     def evict(self, page: int, digest: int) -> None:
         if self._priorities[page] >= Priority.RETURNING:
@@ -62,5 +66,6 @@ class Retention:
 
     def returns_too_late(self, digest: int) -> bool:
         """Whether this block was evicted, and had been idle for longer than anything now kept."""
-        when, anchored = self._evicted.pop(digest, None), self._queues[Priority.ANCHORED]
+        when = self._evicted.pop(digest, None)
+        anchored = self._queues[Priority.ANCHORED]
         return when is not None and bool(anchored) and when < next(iter(anchored.values()))
