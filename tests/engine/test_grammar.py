@@ -204,7 +204,7 @@ def test_generated_schemas_on_the_real_gemma(real_gemma):
     print(f"{len(finished)} finished")
     assert len(finished) >= 80
     for schema, output in finished:
-        jsonschema.validate(json.loads(output.text), schema, format_checker=jsonschema.FormatChecker())
+        jsonschema.validate(json.loads(output.text), schema, format_checker=jsonschema.Draft202012Validator.FORMAT_CHECKER)
 
 
 def fits(side, schema, text):
@@ -217,7 +217,7 @@ def test_a_date_is_one_that_the_calendar_has(side):
     for year in (0, 1, 4, 100, 400, 1900, 2000, 2024, 2025):
         for day in ("02-28", "02-29", "02-30", "04-30", "04-31", "12-31", "13-01"):
             date = f"{year:04}-{day}"
-            assert fits(side, nested, f'"{date}"') == jsonschema.FormatChecker().conforms(date, "date"), date
+            assert fits(side, nested, f'"{date}"') == jsonschema.Draft202012Validator.FORMAT_CHECKER.conforms(date, "date"), date
     moment = {"type": "string", "format": "date-time", "pattern": "^20"}
     moments = ["2024-02-29T23:59:59.5Z", "2025-02-29T10:00:00Z", "2024-02-29T10:00:60Z", "1924-02-29T10:00:00Z"]
     assert [fits(side, moment, f'"{each}"') for each in moments] == [True, False, False, False]

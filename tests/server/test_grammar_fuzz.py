@@ -44,7 +44,7 @@ def check_reply(fields, choices, undrafted):
     except GenerationError as error:  # the two may reach the limit on work at different tokens
         assert "more work than the limit" in str(error), fields
     if schema := fields["structured_outputs"].get("json"):
-        validator = jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker())
+        validator = jsonschema.Draft202012Validator(schema, format_checker=jsonschema.Draft202012Validator.FORMAT_CHECKER)
         for choice in choices:
             assert choice["finish_reason"] == "length" or validator.is_valid(json.loads(choice["text"])), (
                 schema,
