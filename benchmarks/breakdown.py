@@ -49,7 +49,7 @@ def timed_kernels(spent: dict[str, float], spec: ModelSpec) -> Iterator[None]:
 def main() -> None:
     llm, arguments = from_command_line(__doc__)
     model, spent = llm.engine.loaded.model, defaultdict[str, float](float)
-    model.allocate(llm.engine.info.capacity)  # drops the recordings, which hold the kernels as they were
+    model.replace_cache(llm.engine.info.capacity)  # drops the recordings, which hold the kernels as they were
 
     def report(title: str, job: Callable[[], object], units: float) -> None:
         spent.clear()

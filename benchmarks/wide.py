@@ -114,7 +114,7 @@ def run(llm: LLM, case: Case, multiply_adds: float, weight_bytes: int) -> str:
 def skipping_gain(llm: LLM) -> float:
     """How much faster a 512-token chunk is when rows that need no logits stop early."""
     model = llm.engine.loaded.model
-    every_row = idle_inputs([512], dict.fromkeys(model.last_owners, 1), llm.engine.info.capacity.pages, False)
+    every_row = idle_inputs([512], dict.fromkeys(model.cache.pages, 1), llm.engine.info.capacity.pages, False)
     last_row = replace(every_row, output_counts=[1])
     return seconds(lambda: model.forward(every_row)) / seconds(lambda: model.forward(last_row))
 

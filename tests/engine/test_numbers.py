@@ -102,7 +102,7 @@ def test_unusual_shapes(load, tmp_path, changes):
 def test_the_family_in_the_docs(load, tmp_path, monkeypatch):
     page, defined = (Path(__file__).parents[2] / "docs" / "adding-a-family.md").read_text(), {}
     exec(page.partition("```python")[2].partition("```")[0], defined)
-    monkeypatch.setitem(FAMILIES, "qwen3", defined["Qwen3"]())
+    monkeypatch.setitem(FAMILIES, "qwen3", defined["QWEN3"])
     model = tiny.tiny_model("llama", model_type="qwen3")
     assert worst_error(model, load(tiny.save(model, tmp_path)).generate(random_prompt(40), scored(5))[0]) < TOLERANCE
 

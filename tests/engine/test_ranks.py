@@ -47,4 +47,4 @@ def test_heads_that_cannot_be_split_are_refused(load, tiny_folder):
 @pytest.mark.parametrize(("size", "ranks"), [(21504, 8), (704, 2), (2880, 4), (tiny.VOCAB, 2)])
 def test_spans_cover_a_width_once(size, ranks):
     shards = [Shard(rank, ranks) for rank in range(ranks)]
-    assert [column for shard in shards for column in shard.span(size, shard.unit_for(size))] == list(range(size))
+    assert [column for shard in shards for column in shard.part(size, shard.unit_for(size))] == list(range(size))

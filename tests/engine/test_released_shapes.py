@@ -9,9 +9,9 @@ import transformers
 from transom.description.cache_layout import CacheLayout
 from transom.description.shard import Shard
 from transom.errors import StartupError
-from transom.loading import weights as weights_module
+from transom.loading import loader
 from transom.loading.checkpoint import built_in_shapes
-from transom.loading.weights import Weights
+from transom.loading.loader import WeightLoader
 from transom.models.registry import FAMILIES, describe
 from transom_kernels.reference.backend import Backend
 
@@ -60,15 +60,15 @@ class MetaSource:
 
 
 def load_on_meta(spec, source):
-    weights = Weights(source, spec, Backend(torch.device("meta"), torch.bfloat16), Shard(), None)
+    weights = WeightLoader(source, spec, Backend(torch.device("meta"), torch.bfloat16), Shard(), None)
     FAMILIES[spec.family].build(spec, weights)
     weights.finish()
 
 
 @pytest.fixture(autouse=True)
 def whole_tensors_at_once(monkeypatch):
-    monkeypatch.setattr(weights_module, "_SLICE_ELEMENTS", 1 << 40)
-    monkeypatch.setattr(Weights, "_head_is_a_copy", lambda *_: False)  # meta tensors have no values to compare
+    monkeypatch.setattr(loader, "_SLICE_ELEMENTS", 1 << 40)
+    monkeypatch.setattr(WeightLoader, "_head_is_a_copy", lambda *_: False)  # meta tensors have no values to compare
 
 
 @pytest.mark.parametrize("name", PARAMETERS)

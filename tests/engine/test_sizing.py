@@ -1,5 +1,6 @@
 """What is planned from configs and headers, against what the engine then loads."""
 
+import pkgutil
 import shutil
 
 import pytest
@@ -19,16 +20,17 @@ from transom.description.shard import Shard
 from transom.loading.codings import GGUF_CODINGS, ROUNDINGS
 from transom.loading.gguf.block_types import format_of
 from transom.loading.random_source import RandomSource
+from transom.models.config import Config
+from transom.models.registry import FAMILIES
 from transom.options import EngineOptions
-from transom.runner.encoders.vision import ENCODERS
 from transom.sizing.planning import plan_server
 from transom.sizing.tally import WeightTally
-from transom.sizing.tower import tower_sizes
 from transom_kernels.cpu.backend import CpuBackend
 from transom_kernels.cuda.packing import pack
 
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
 CODINGS = GGUF_CODINGS | ROUNDINGS
+TOWERS = {model_type: tower for family in FAMILIES.values() for model_type, tower in family.towers.items()}
 
 
 def planned(model, weight_format=None, **flags):
@@ -143,13 +145,11 @@ def test_each_format_as_each_device_packs_it(name, width):
     assert tallied(GPU) == sum(part.nbytes for part in parts if part is not None)
 
 
-@pytest.mark.parametrize("model_type", ENCODERS)
+@pytest.mark.parametrize("model_type", TOWERS)
 def test_towers_of_full_size(model_type):
     with torch.device("meta"):
         config = transformers.AutoConfig.for_model(model_type, vision_config={"patch_size": 14})
-        tensors = [tensor.numel() for tensor in ENCODERS[model_type](config).parameters()]
-    sizes = tower_sizes(
-        {"model_type": model_type, "vision_config": {"patch_size": 14}}, config.text_config.hidden_size, 1
-    )
-    assert sizes.block_parameters + sizes.other_parameters == pytest.approx(sum(tensors), rel=0.005)
+        tensors = [tensor.numel() for tensor in pkgutil.resolve_name(TOWERS[model_type].encoder)(config).parameters()]
+    sizes = TOWERS[model_type].sizes(Config({"patch_size": 14}), config.text_config.hidden_size, 1)
+    assert sizes.layer_parameters + sizes.other_parameters == pytest.approx(sum(tensors), rel=0.005)
     assert sizes.largest_tensor == max(tensors)

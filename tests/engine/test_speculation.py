@@ -160,8 +160,9 @@ def test_a_drafter_equals_transformers_at_every_edge(load, tmp_path, monkeypatch
         for row, sequence in enumerate(sequences):
             if len(sequence.tokens) <= WINDOW + 5 or len(sequence.tokens) % 16 < 3:
                 expected = list(reference_drafts(target, drafter, sequence.tokens.tolist(), steps))
-                assert [int(tokens[row]) for tokens, _ in results] == [token for token, _ in expected]
-                assert [float(best[row]) for _, best in results] == pytest.approx([x for _, x in expected], abs=1e-3)
+                assert [int(guess.tokens[row]) for guess in results] == [token for token, _ in expected]
+                logits = [float(guess.logits[row]) for guess in results]
+                assert logits == pytest.approx([x for _, x in expected], abs=1e-3)
                 checked.append(len(sequence.tokens))
         return results
 

@@ -15,7 +15,7 @@ from tiny_vision import KINDS, data_url, file_of, photo, reference_inputs, user
 
 from transom.errors import RequestError, StartupError
 from transom.frontend.media.reader import open_image_reader
-from transom.runner.encoders.tower import largest_image_tokens
+from transom.loading.vision import describe_vision
 
 PAN_AND_SCAN = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 20}
 
@@ -45,7 +45,7 @@ def check_expansion(folder, kind, settings):
     images = reader.locate(token_ids, pictures)
     kinds = expected["token_type_ids" if kind == "gemma3" else "mm_token_type_ids"][0]
     assert [at for image in images for at in range(image.start, image.stop)] == kinds.nonzero()[:, 0].tolist()
-    largest = largest_image_tokens(*tiny_vision.opened(folder, mm_processor_kwargs=settings))
+    largest = describe_vision(*tiny_vision.opened(folder, mm_processor_kwargs=settings)).most_tokens
     assert max(image.length for image in images) == largest
     return images
 
@@ -194,6 +194,6 @@ def test_models_without_images_say_why(vision_folder, tiny_folder):
     }
     for words, model in cases.items():
         reader = open_image_reader(*model)
-        assert (reader.accepts_images, reader.read([]), largest_image_tokens(*model)) == (False, [], 0)
+        assert (reader.accepts_images, reader.read([]), describe_vision(*model)) == (False, [], None)
         with pytest.raises(RequestError, match=words):
             reader.read([data_url(photo(0))])

@@ -145,6 +145,11 @@ def test_plan_counts_the_tower(load, vision_folder, kind):
     assert planned == pytest.approx(loaded, rel=0.01)
 
 
+@pytest.mark.parametrize(("kind", "indivisible"), [("gemma3", True), ("causal", False)])
+def test_only_an_indivisible_image_has_room_reserved(load, vision_folder, kind, indivisible):
+    assert bool(load(vision_folder(kind)).engine.info.capacity.largest_span) == indivisible
+
+
 def test_results_are_not_shared_between_scopes(vision_folder):
     folder = vision_folder("gemma3")
     tower, image = tower_of(folder), image_of(folder)

@@ -34,9 +34,10 @@ class CacheLayout:
     So one pool serves every group. A layout never changes.
     """
 
-    def __init__(self, layers: Sequence[LayerSpec], itemsize: int, extra_reach: int = 0) -> None:
-        """`extra_reach` keeps that many more tokens than the window."""
+    def __init__(self, layers: Sequence[LayerSpec], itemsize: int, extra_reach: int = 0, state_bytes: int = 0) -> None:
+        """`extra_reach` keeps that many more tokens than the window. Each sequence also holds `state_bytes`."""
         self.itemsize = itemsize
+        self.state_bytes = state_bytes
         owners = [layer for layer in layers if not layer.shares_cache]
         self.uniform_token_bytes = sum(
             layer.kv.heads * (layer.kv.key_width + layer.kv.value_width) * itemsize for layer in owners
@@ -66,6 +67,7 @@ class CacheLayout:
             self.layers.append(place)
             filled[name] += place.page_tokens * place.token_bytes
         self.page_bytes = max(filled.values())
+        self._state_pages = ceil_div(state_bytes, self.page_bytes)
 
     def table(self) -> list[str]:
         """The layout, as lines for a person to read."""
@@ -91,8 +93,12 @@ class CacheLayout:
         }
 
     def pages_for(self, length: int, indivisible: int = 0) -> int:
-        """The fewest with which a sequence reaches this length, if some step must take `indivisible` tokens."""
-        return sum(group.pages_for(length, indivisible) for group in self.groups.values())
+        """The fewest pages with which a sequence reaches this length, if some step must take `indivisible` tokens."""
+        return self._state_pages + sum(group.pages_for(length, indivisible) for group in self.groups.values())
+
+    def uniform_bytes(self, length: int) -> int:
+        """What a sequence of this length would hold if every layer were global."""
+        return self.state_bytes + length * self.uniform_token_bytes
 
     def longest_sequence(self, pages: int, limit: int, indivisible: int = 0) -> int:
         """The greatest length, up to `limit`, that fits in this many pages."""

@@ -15,7 +15,7 @@ class Capacity:
     max_model_len: int
     max_sequences: int
     max_step_tokens: int
-    largest_span: int = 0
+    largest_span: int = 0  # the most tokens that one step may have to take together
 
     @property
     def largest_chunk(self) -> int:

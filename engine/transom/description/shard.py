@@ -17,15 +17,19 @@ if TYPE_CHECKING:
 
 @dataclass
 class Shard:
+    """Which part of each tensor one rank holds. This class talks to no other rank; `LinkedShard` does."""
+
     rank: int = 0
     ranks: int = 1
 
-    def span(self, size: int, unit: int) -> range:
+    def part(self, size: int, unit: int) -> range:
         """This rank's run of whole units; with no unit, everything. Ranks share a unit where there are too few."""
         if not unit:
             return range(size)
-        start = size // unit * self.rank // self.ranks
-        return range(start * unit, max(start + 1, size // unit * (self.rank + 1) // self.ranks) * unit)
+        units = size // unit
+        start = units * self.rank // self.ranks
+        stop = max(start + 1, units * (self.rank + 1) // self.ranks)
+        return range(start * unit, stop * unit)
 
     def unit_for(self, width: int) -> int:
         """An MLP is cut between blocks of quantised weights where it can be."""
@@ -33,27 +37,28 @@ class Shard:
 
     def layers(self, whole: Sequence[LayerSpec]) -> list[LayerSpec]:
         def own(layer: LayerSpec) -> LayerSpec:
-            heads, kv = layer.query_heads, layer.kv
+            heads = layer.query_heads
+            kv = layer.kv
             if heads % self.ranks or (kv.heads % self.ranks and self.ranks % kv.heads):
                 raise StartupError(
                     f"{heads} attention heads on {kv.heads} KV heads cannot be split {self.ranks} ways; "
                     "change --tensor-parallel-size."
                 )
-            return replace(layer, query_heads=heads // self.ranks, kv=replace(kv, heads=len(self.span(kv.heads, 1))))
+            return replace(layer, query_heads=heads // self.ranks, kv=replace(kv, heads=len(self.part(kv.heads, 1))))
 
         return list(map(own, whole))
 
     def sum(self, x: Tensor) -> Tensor:
-        """Over ranks, in place."""
+        """Replace `x` by its sum over all ranks."""
         return x
 
     def from_leader(self, x: Tensor) -> Tensor:
-        """In place."""
+        """Overwrite `x` with the leader's."""
         return x
 
     def whole_table(self, own: Matrix, rows: int) -> Matrix:
-        """A table of this many rows, from each rank's span of them."""
+        """A table of this many rows, from each rank's part of them."""
         return own
 
-    def order(self, method: str, *args: object) -> None:
+    def repeat_on_followers(self, method: str, *args: object) -> None:
         """Have the other ranks' models make the call that the leader's is making."""

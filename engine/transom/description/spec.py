@@ -1,5 +1,6 @@
 """The one description of a model. It comes from plain JSON, and every size follows from it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +10,8 @@ from transom_kernels.geometry import Activation, KVShape
 
 @dataclass(frozen=True)
 class LayerSpec:
+    """One layer's attention."""
+
     window: int | None  # None on a global layer
     query_heads: int
     kv: KVShape
@@ -28,8 +31,12 @@ class LayerSpec:
         return self.query_heads * (self.kv.key_width + self.kv.value_width) + own
 
 
+def count_cache_owners(layers: Sequence[LayerSpec]) -> int:
+    return sum(1 for layer in layers if not layer.shares_cache)
+
+
 class ExpertSizes(NamedTuple):
-    """Of each layer."""
+    """The experts of each layer: how many it has, how many a token takes, and the width of one."""
 
     total: int = 0
     chosen: int = 0
@@ -38,7 +45,10 @@ class ExpertSizes(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSizes:
-    """Enough to plan its memory."""
+    """Enough of a model to plan its memory.
+
+    Layers that share a cache come last. That lets rows which need no logits stop at the last layer that owns one.
+    """
 
     layers: tuple[LayerSpec, ...]
     vocab_size: int
@@ -52,6 +62,15 @@ class ModelSizes:
     other_parameters: int = 0
     state_bytes: int = 0  # for each sequence, in layers that keep a fixed state and no keys
 
+    def __post_init__(self) -> None:
+        if any(layer.shares_cache for layer in self.layers[: count_cache_owners(self.layers)]):
+            raise ValueError("Layers that share a cache must come after every layer that owns one.")
+
+    @property
+    def has_bidirectional_spans(self) -> bool:
+        """Whether an image's tokens see each other both ways, so that one step must compute them all."""
+        return any(layer.bidirectional_spans for layer in self.layers)
+
     @property
     def table_parameters(self) -> int:
         return self.vocab_size * self.hidden_size
@@ -61,26 +80,26 @@ class ModelSizes:
         return self.per_layer_vocab_size * self.per_layer_width * len(self.layers)
 
     def layer_parameters(self, index: int) -> int:
-        """Those that one token passes through."""
+        """The parameters of a layer that one token passes through."""
         widths = self.mlp_sizes[index] + self.experts.chosen * self.experts.width + self.per_layer_width
         return self.hidden_size * (self.layers[index].projected_columns + 3 * widths + self.experts.total)
 
     @property
-    def block_parameters(self) -> int:
+    def active_layer_parameters(self) -> int:
         return sum(map(self.layer_parameters, range(len(self.layers))))
 
     @property
     def matrix_parameters(self) -> int:
-        """All but norms and biases, which are too small to matter to memory."""
+        """All parameters but norms and biases, which are too small to matter to memory."""
         total, chosen, width = self.experts
         idle_experts = 3 * self.hidden_size * width * (total - chosen) * len(self.layers)
         tables = self.table_parameters * (1 if self.tied_head else 2) + self.per_layer_table_parameters
-        return self.block_parameters + idle_experts + tables + self.other_parameters
+        return self.active_layer_parameters + idle_experts + tables + self.other_parameters
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec(ModelSizes):
-    """Enough to run it. A family may add fields of its own."""
+    """Enough of a model to run it. A family may add fields of its own."""
 
     family: str
     activation: Activation

@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 
 class LoadedModel:
-    """The model, its tower and drafter, and its cache, ready for steps."""
+    """The model, its tower and drafter, and its cache, ready for steps. It only holds them."""
 
     def __init__(self, checkpoint: Checkpoint, options: EngineOptions) -> None:
         backend = choose_backend(options)
@@ -43,8 +43,10 @@ class LoadedModel:
         if options.tensor_parallel_size > 1:
             from transom.runner.distributed.followers import Followers
 
-            self.followers = Followers(checkpoint, options, backend)
-        self.model = model = Model(checkpoint, options, backend, self.followers.shard if self.followers else Shard())
+            self.followers = Followers(checkpoint, options, backend, empty)
+        shard = self.followers.shard if self.followers else Shard()
+        model = Model(checkpoint, options, backend, shard, empty)
+        self.model = model
         if self.followers:
             self.followers.connect()
         self.runner = Runner(model)
@@ -55,9 +57,9 @@ class LoadedModel:
         left = self._memory().free
         room = cache_room(empty.layout, left, step_bytes + footprint.tower_working_bytes)
         capacity = filled_capacity(empty, chosen_cache_bytes(options, profile, left, room))
-        model.allocate(capacity)
+        model.replace_cache(capacity)
         if backend.recordings_kept is None:
-            for size in reversed(model.replayer.sizes):  # largest first, so that the rest fit in its memory
+            for size in reversed(model.cache.replayer.sizes):  # largest first, so that the rest fit in its memory
                 model.rehearse([1] * size, replayable=True)
 
         weight_bytes = model.weights.nbytes + self.runner.head.extra_bytes + self.drafting.nbytes
@@ -78,10 +80,10 @@ class LoadedModel:
     @torch.inference_mode()
     def measure_steps(self, empty: Capacity) -> int:
         """The most memory that steps take, found by running the largest ones. Recordings keep memory of their own."""
-        model, rows = self.model, empty.max_step_tokens + empty.largest_span
-        model.allocate(empty)
-        self._memory()
-        model.rehearse([1] * max(model.replayer.sizes, default=1))
+        model = self.model
+        rows = empty.max_step_tokens + empty.largest_span
+        self._memory()  # resets the peak
+        model.rehearse([1] * max(model.cache.replayer.sizes, default=1))
         recordings = self._memory().peak
         runs = [1] * (empty.max_sequences - 1) + [rows - empty.max_sequences + 1]
         hidden = model.rehearse(runs)[: self.runner.head_rows]
@@ -94,5 +96,6 @@ class LoadedModel:
         return recordings + self._memory().peak
 
     def _memory(self) -> Memory:
+        """The least free memory of any rank, and the highest peak."""
         each = [self.model.memory(), *(self.followers.answers() if self.followers else ())]
         return Memory(min(memory.free for memory in each), max(memory.peak for memory in each))

@@ -1,6 +1,7 @@
 """Renders a chat with the model's own template."""
 
 import itertools
+import pkgutil
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,14 +15,13 @@ from transom.frontend.conversation.messages import Message, Parts, joined_parts
 from transom.frontend.conversation.refusals import refusal, sent_as
 from transom.frontend.conversation.tools import Json, Toolbox
 from transom.frontend.formats.format import ChatFormat, ReplyStart, Turn
-from transom.frontend.formats.gemma import GemmaFormat
-from transom.frontend.formats.harmony import HarmonyFormat
 from transom.frontend.formats.prompted import PromptedFormat
 from transom.frontend.media.reader import ImageReader, Picture
 from transom.frontend.tokenizer.markers import MarkerGuard
 from transom.frontend.tokenizer.tokenizer import Tokenizer
 from transom.frontend.tokenizer.vocabulary import Vocabulary
 from transom.frontend.turn_end import TurnEnd, find_turn_end
+from transom.models.registry import FAMILIES
 
 MAX_MESSAGES = 4096  # some templates take time that grows with the square of their number
 
@@ -187,9 +187,12 @@ class ChatTemplate:
 
 def _choose_format(template: str, tokenizer: Tokenizer) -> ChatFormat:
     """A family's own format needs both a template that writes it and a tokenizer with its markers."""
-    for own, sign in ((GemmaFormat, "<|tool_call>"), (HarmonyFormat, "<|channel|>commentary")):
-        if sign in template and all(tokenizer.token_id(marker) in tokenizer.marker_ids for marker in own.needed):
-            return own(tokenizer, own.needed)
+    for family in FAMILIES.values():
+        if family.chat_format and family.chat_format.template_sign in template:
+            own = pkgutil.resolve_name(family.chat_format.class_name)
+            if all(tokenizer.token_id(marker) in tokenizer.marker_ids for marker in own.needed):
+                chosen: ChatFormat = own(tokenizer, own.needed)
+                return chosen
     return PromptedFormat(tokenizer, template)
 
 

@@ -10,7 +10,9 @@ from transom.errors import RequestError, StartupError
 from transom.loading.files import ADAPTER_CONFIG, read_json
 from transom.loading.lora.adapter import Adapter
 from transom.loading.safetensors.quantisation import read_quantisation
-from transom.models.registry import describe
+from transom.models.config import Config
+from transom.models.family import Family
+from transom.models.registry import FAMILIES, describe
 from transom.options import EngineOptions
 from transom.params import SamplingParams
 
@@ -18,8 +20,10 @@ _GENERATION = "generation_config.json"
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Checkpoint:
+    """A model that can be served: where its files are, and what its configs say. It never changes."""
+
     path: Path | None  # the folder or GGUF file that holds the tokenizer and processor; a bare config has neither
     weights: Path | None  # the same, unless there is an adapter
     repo: str | None  # where the weights download from
@@ -30,8 +34,14 @@ class Checkpoint:
     stop_ids: frozenset[int]
     suppressed_ids: frozenset[int]
 
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.spec.family]
+
 
 class ModelFiles(NamedTuple):
+    """A model that has been found, with its configs read but not yet checked."""
+
     path: Path | None
     repo: str | None
     config: dict[str, Any]
@@ -48,11 +58,12 @@ def locate(model: str, revision: str | None, lora_base: str | None = None) -> Mo
     if path is None or not (path / ADAPTER_CONFIG).exists():
         if lora_base:
             raise StartupError(f"{model} has no {ADAPTER_CONFIG}, so it is no adapter; drop --lora-base-model.")
-        return _describe(model, path, repo)
+        return _read_configs(model, path, repo)
     adapter = Adapter(path, repo, read_json(path / ADAPTER_CONFIG))
-    name, revision = (lora_base, None) if lora_base else adapter.named_base()
+    base_name, base_revision = (lora_base, None) if lora_base else adapter.named_base()
     try:
-        base = _describe(name, *_find(name, revision))
+        base_path, base_repo = _find(base_name, base_revision)
+        base = _read_configs(base_name, base_path, base_repo)
     except StartupError as error:
         raise _in_base(error) from None
     return base._replace(adapter=adapter, generation_config=read_json(path / _GENERATION) or base.generation_config)
@@ -69,7 +80,8 @@ def open_drafter(model: str) -> Checkpoint:
 
 def checkpoint_at(located: ModelFiles) -> Checkpoint:
     """Describes a model that has been found, and refuses one that cannot be served."""
-    path, repo, config, generation, adapter = located
+    config = located.config
+    adapter = located.adapter
     spec = describe(config)
     try:
         read_quantisation(config)
@@ -77,17 +89,20 @@ def checkpoint_at(located: ModelFiles) -> Checkpoint:
         raise _in_base(error) if adapter else error from None
     if adapter:
         adapter.check()
-    stop_ids = (_ids(source, "eos_token_id") for source in (config, config.get("text_config") or {}, generation))
+    generation = Config(located.generation_config)
+    stop_ids = generation.token_ids("eos_token_id")
+    for values in (config, config.get("text_config") or {}):
+        stop_ids |= Config(values).token_ids("eos_token_id")
     return Checkpoint(
-        path=adapter.prompt_files(path) if adapter else path,
-        weights=path,
-        repo=repo,
+        path=adapter.prompt_files(located.path) if adapter else located.path,
+        weights=located.path,
+        repo=located.repo,
         adapter=adapter,
         config=config,
         spec=spec,
-        sampling_defaults=_sampling_defaults(generation),
-        stop_ids=frozenset().union(*stop_ids),
-        suppressed_ids=_ids(generation, "suppress_tokens"),
+        sampling_defaults=_sampling_defaults(generation.values),
+        stop_ids=stop_ids,
+        suppressed_ids=generation.token_ids("suppress_tokens"),
     )
 
 
@@ -95,7 +110,7 @@ def _find(model: str, revision: str | None) -> tuple[Path | None, str | None]:
     """A local path, unless it is a built-in shape, and the repository that it came from."""
     path = Path(model).expanduser()
     if path.exists():
-        return path.parent if path.name == ADAPTER_CONFIG else path, None
+        return (path.parent if path.name == ADAPTER_CONFIG else path), None
     if model in built_in_shapes():
         return None, None
     if model.startswith(("/", ".", "~")) or model.endswith((".gguf", ".json")) or not model:
@@ -103,16 +118,18 @@ def _find(model: str, revision: str | None) -> tuple[Path | None, str | None]:
     from transom.loading import hub
 
     repo, _, quant = model.partition(":")
-    return hub.download_gguf(repo, quant, revision) if quant else hub.download_description(repo, revision), repo
+    if quant:
+        return hub.download_gguf(repo, quant, revision), repo
+    return hub.download_description(repo, revision), repo
 
 
-def _describe(model: str, path: Path | None, repo: str | None) -> ModelFiles:
+def _read_configs(model: str, path: Path | None, repo: str | None) -> ModelFiles:
     if path is None:
-        return ModelFiles(None, None, built_in_shapes()[model], {})
+        return ModelFiles(path=None, repo=None, config=built_in_shapes()[model], generation_config={})
     if path.is_file() and path.suffix.lower() == ".json":
-        return ModelFiles(None, None, read_json(path), {})
+        return ModelFiles(path=None, repo=None, config=read_json(path), generation_config={})
     if path.is_file():
-        return ModelFiles(path, repo, *_gguf_configs(path))
+        return _read_gguf_configs(path, repo)
     if not (path / "config.json").exists():
         raise StartupError(f"{path} has no config.json; give a checkpoint's folder, or the path of a GGUF file.")
     return ModelFiles(path, repo, read_json(path / "config.json"), read_json(path / _GENERATION))
@@ -122,12 +139,12 @@ def _in_base(error: StartupError) -> StartupError:
     return StartupError(f"For the adapter's base, which --lora-base-model overrides: {error}")
 
 
-def _gguf_configs(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+def _read_gguf_configs(path: Path, repo: str | None) -> ModelFiles:
     from transom.loading.gguf import config as gguf_config
     from transom.loading.gguf.file import GgufFile
 
     file = GgufFile(path)
-    return gguf_config.model_config(file), gguf_config.generation_config(file)
+    return ModelFiles(path, repo, gguf_config.model_config(file), gguf_config.generation_config(file))
 
 
 def _sampling_defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
@@ -139,11 +156,3 @@ def _sampling_defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
     except RequestError as error:
         raise StartupError(f"In the model's generation config, {error}") from None
     return defaults
-
-
-def _ids(config: Mapping[str, Any], key: str) -> frozenset[int]:
-    value = config.get(key)
-    ids = [] if value is None else value if isinstance(value, list) else [value]
-    if not all(isinstance(token, int) for token in ids):
-        raise StartupError(f"The model's config has {key} = {value!r}, but Transom needs token ids.")
-    return frozenset(ids)

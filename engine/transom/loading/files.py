@@ -7,8 +7,10 @@ from typing import Any
 
 from transom.errors import StartupError
 
-WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+WEIGHTS_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # What a tokenizer, a chat template and an image processor are read from.
 PROMPT_FILES = [
     "chat_template.j*",
@@ -29,7 +31,7 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A missing file is an empty object."""
+    """The object in a JSON file. A missing file counts as an empty one."""
     if not path.exists():
         return {}
     try:

@@ -15,6 +15,8 @@ from transom.loading.gguf.names import transformers_name
 from transom.loading.lora.adapter import Adapter
 from transom.loading.safetensors.quantisation import quantisation_settings
 from transom.models.config import Config
+from transom.models.gguf_dialect import GgufDialect
+from transom.models.registry import gguf_dialect
 
 _PREFIXES = ("", "model.", "model.language_model.", "language_model.model.", "language_model.")
 _SCALE_SUFFIXES = (".weight_scale", ".weight_scale_inv", "_scale", "_scale_inv", "_scales")
@@ -51,7 +53,7 @@ def adapter_changes(adapter: Adapter, name: str) -> bool:
 
 def _base_codings(checkpoint: Checkpoint) -> Codings:
     if checkpoint.weights and checkpoint.weights.is_file():
-        return _gguf_codings(checkpoint.weights, checkpoint.spec.family)
+        return _gguf_codings(checkpoint.weights, gguf_dialect(checkpoint.spec.family))
     settings = quantisation_settings(checkpoint.config)
     if not settings.values:
         return unquantised
@@ -59,17 +61,18 @@ def _base_codings(checkpoint: Checkpoint) -> Codings:
     return _ConfiguredCodings(checkpoint.config, settings, saved_types)
 
 
-def _gguf_codings(path: Path, family: str) -> Codings:
+def _gguf_codings(path: Path, dialect: GgufDialect) -> Codings:
     from transom.loading.gguf.file import GgufFile
 
     codings = {}
     for name, tensor in GgufFile(path).tensors.items():
         joined = name.replace("ffn_gate_exps", "ffn_gate_up_exps")
-        codings[transformers_name(joined, family)] = GGUF_CODINGS.get(tensor.type.name)
+        codings[transformers_name(joined, dialect)] = GGUF_CODINGS.get(tensor.type.name)
 
     def coding_of(name: str, width: int) -> Coding | None:
-        stack = re.sub(r"\.\d+\.weight$", ".weight", name)  # Gemma 3n's numbered projections are saved as one
-        return codings.get(stack)
+        if name.startswith(dialect.numbered_matrices):
+            name = re.sub(r"\.\d+\.weight$", ".weight", name)
+        return codings.get(name)
 
     return coding_of
 

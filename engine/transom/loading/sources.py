@@ -35,4 +35,4 @@ def _base_source(checkpoint: Checkpoint) -> StoredSource:
         from transom.loading import hub
 
         hub.download_weights(checkpoint.repo, checkpoint.weights)
-    return safetensors_source(checkpoint.weights, checkpoint.spec.family, read_quantisation(checkpoint.config))
+    return safetensors_source(checkpoint.weights, checkpoint.family, read_quantisation(checkpoint.config))

@@ -1,1 +1,1 @@
-"""One file for each family, and the layers they share."""
+"""The families of model: how each is described, how it computes, and all else that sets it apart. No torch."""

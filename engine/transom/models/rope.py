@@ -14,30 +14,41 @@ class Rope(NamedTuple):
 
 
 def read_rope(
-    config: Config, table: Mapping[str, Any], theta_key: str, default_theta: float, width: int, yarn: bool = False
+    config: Config,
+    table: Mapping[str, Any],
+    width: int,
+    *,
+    default_theta: float,
+    theta_key: str = "rope_theta",
+    yarn: bool = False,
 ) -> Rope:
-    """Older configs keep the base outside the table, under `theta_key`. With `yarn`, the caller scales scores."""
-    scaling, kind = Config(table), table.get("rope_type") or table.get("type") or "default"
+    """RoPE for heads of this width. Older configs keep the base outside the table, under `theta_key`.
+
+    Only a caller that applies `score_scale` may allow `yarn`.
+    """
+    scaling = Config(table)
+    rope_type = table.get("rope_type") or table.get("type") or "default"
     theta = scaling.number("rope_theta") if "rope_theta" in table else config.number(theta_key, default_theta)
     share = table.get("partial_rotary_factor", config.values.get("partial_rotary_factor"))
-    if share not in (None, 1) and kind != "proportional":
+    if share not in (None, 1) and rope_type != "proportional":
         raise StartupError("Partial RoPE (partial_rotary_factor) is not supported; choose another model.")
     plain = [theta ** (-column / width) for column in range(0, width, 2)]
-    match kind:
+    match rope_type:
         case "default":
             return Rope(tuple(plain))
         case "linear":
             return Rope(tuple(frequency / scaling.number("factor") for frequency in plain))
         case "proportional":
-            turning, factor = int(scaling.number("partial_rotary_factor", 1) * width // 2), scaling.number("factor", 1)
-            return Rope(tuple(frequency / factor * (pair < turning) for pair, frequency in enumerate(plain)))
+            turning = int(scaling.number("partial_rotary_factor", 1) * width // 2)
+            factor = scaling.number("factor", 1)
+            return Rope(tuple(frequency / factor if pair < turning else 0.0 for pair, frequency in enumerate(plain)))
         case "llama3":
             return Rope(tuple(_llama3_scaled(frequency, scaling) for frequency in plain))
         case "yarn" if yarn:
             return _yarn(plain, theta, scaling)
         case "divisors" if len(table["divisors"]) == len(plain):  # how GGUF stores llama3
             return Rope(tuple(frequency / by for frequency, by in zip(plain, table["divisors"], strict=True)))
-    raise StartupError(f"RoPE scaling of type {kind!r} is not supported; use a model without it.")
+    raise StartupError(f"RoPE scaling of type {rope_type!r} is not supported; use a model without it.")
 
 
 def _blend(frequency: float, kept: float, scaling: Config) -> float:
@@ -48,8 +59,11 @@ def _blend(frequency: float, kept: float, scaling: Config) -> float:
 
 def _llama3_scaled(frequency: float, scaling: Config) -> float:
     turns = scaling.number("original_max_position_embeddings") * frequency / (2 * math.pi)
-    low, high = scaling.number("low_freq_factor"), scaling.number("high_freq_factor")
-    return _blend(frequency, (turns - low) / (high - low) if high > low else turns >= high, scaling)
+    low = scaling.number("low_freq_factor")
+    high = scaling.number("high_freq_factor")
+    if high > low:
+        return _blend(frequency, (turns - low) / (high - low), scaling)
+    return _blend(frequency, 1.0 if turns >= high else 0.0, scaling)
 
 
 def _yarn(plain: list[float], theta: float, scaling: Config) -> Rope:
@@ -59,10 +73,13 @@ def _yarn(plain: list[float], theta: float, scaling: Config) -> Rope:
     def length(weight: float) -> float:
         return 1 + 0.1 * weight * max(0, math.log(scaling.number("factor")))
 
-    fast, slow = pair_that_turns(scaling.number("beta_fast", 32)), pair_that_turns(scaling.number("beta_slow", 1))
+    fast = pair_that_turns(scaling.number("beta_fast", 32))
+    slow = pair_that_turns(scaling.number("beta_slow", 1))
     if scaling.flag("truncate", True):
-        fast, slow = math.floor(fast), math.ceil(slow)
-    fast, slow = max(fast, 0), min(slow, 2 * len(plain) - 1)
+        fast = math.floor(fast)
+        slow = math.ceil(slow)
+    fast = max(fast, 0)
+    slow = min(slow, 2 * len(plain) - 1)
     frequencies = (_blend(f, 1 - (pair - fast) / (slow - fast or 1e-3), scaling) for pair, f in enumerate(plain))
     usual = length(1)
     if scaling.values.get("mscale") and scaling.values.get("mscale_all_dim"):

@@ -1,7 +1,6 @@
 """A step's inputs as tensors, the way each layer takes them."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +8,8 @@ import torch
 from torch import Tensor
 
 from transom.description.cache_kinds import CacheKind
-from transom.description.spec import LayerSpec
+from transom.description.spec import LayerSpec, count_cache_owners
+from transom.models.interface import Batch, LayerBatch
 from transom.runner.inputs import Ints, StepInputs
 from transom_kernels.geometry import round_up
 from transom_kernels.paging import LayerPages, PagedRows
@@ -19,45 +19,6 @@ from transom_kernels.transfer import upload
 # Each row's integers travel in one array. Its vectors are these three, and then the two ends of each view.
 TOKENS, SEQUENCE, POSITION, _FIRST_VIEW = range(4)
 _ALIGNMENT = 4  # in integers: kernels like 16 bytes
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class LayerBatch:
-    """What one attention layer needs of a step.
-
-    Rows that need no logits stop once the last layer that owns a cache has written their keys and values. So on that
-    layer, only the `kept` rows are queries.
-    """
-
-    pages: LayerPages
-    rotation: Tensor  # [rows, head width]: cosines, then sines
-    written: PagedRows | None  # None on a layer that reads another's cache
-    queries: PagedRows
-    kept: Tensor | None = None
-    not_finite: Tensor | None = None  # where that layer flags rows, since those that stop reach no logits to show it
-    on_attention: Callable[[], None]  # shows that a slow step is advancing
-
-    def keep_output_rows(self, x: Tensor, dim: int = 0) -> Tensor:
-        return x if self.kept is None else x.index_select(dim, self.kept)
-
-    def attending(self, q: Tensor) -> Tensor:
-        """From every row's queries, `[rows, heads, width]`, to those of the rows that attend."""
-        self.on_attention()
-        if self.not_finite is not None:
-            self.not_finite.copy_(~q.isfinite().flatten(1).all(dim=1))
-        return self.keep_output_rows(q)
-
-
-class Batch(NamedTuple):
-    """What a model needs of a step."""
-
-    tokens: Tensor
-    layers: list[LayerBatch]
-
-    def per_layer_rows(self, per_layer: Tensor) -> list[Tensor]:
-        """Each layer's slice of `[layers, rows, width]`, for the rows that pass through all of that layer."""
-        cut = next((index for index, layer in enumerate(self.layers) if layer.kept is not None), len(self.layers) - 1)
-        return [*per_layer[:cut], *self.layers[cut].keep_output_rows(per_layer[cut:], dim=1)]
 
 
 class DeviceInputs(NamedTuple):
@@ -81,14 +42,13 @@ class _View(NamedTuple):
 class BatchBuilder:
     """Takes a step's arrays to the device. Layers that see alike share one set of tensors."""
 
-    def __init__(self, layers: Sequence[LayerSpec], pages: Sequence[LayerPages], backend: Backend) -> None:
+    def __init__(self, layers: Sequence[LayerSpec], backend: Backend) -> None:
         views = [_View(layer.cache, layer.bidirectional_spans, layer.frequencies) for layer in layers]
         self.layers_run = 0
         self._backend = backend
         self._views = list(dict.fromkeys(views))
-        self._layers = list(zip(map(self._views.index, views), pages, strict=True))
-        self._owners = sum(1 for layer in layers if not layer.shares_cache)
-        assert not any(layer.shares_cache for layer in layers[: self._owners]), "layers that share a cache come last"
+        self._layer_views = [self._views.index(view) for view in views]
+        self._owners = count_cache_owners(layers)  # they come first
         self._frequencies = [upload(np.array(view.frequencies, np.float32), backend.device) for view in self._views]
 
     def empty_vectors(self, rows: int) -> Ints:
@@ -135,12 +95,12 @@ class BatchBuilder:
         kept_rows = self.paged_rows(kept_vectors, tables, inputs.output_counts)
         return uploaded._replace(kept=upload(kept, device), kept_rows=kept_rows)
 
-    def batch(self, inputs: DeviceInputs) -> Batch:
-        """This computes on the device, so a recording must include it."""
+    def batch(self, inputs: DeviceInputs, layer_pages: Sequence[LayerPages]) -> Batch:
+        """What the model takes. This computes on the device, so a recording must include it."""
         rotations = [self._backend.plain(_rotation, inputs.rows[0].position, each) for each in self._frequencies]
         kept_rows = inputs.kept_rows or inputs.rows
         kept_rotations = rotations
-        if inputs.kept is not None and self._owners < len(self._layers):
+        if inputs.kept is not None and self._owners < len(self._layer_views):
             kept_rotations = [rotation[inputs.kept] for rotation in rotations]
         last_owner = self._owners - 1
         layers = [
@@ -153,7 +113,7 @@ class BatchBuilder:
                 not_finite=inputs.not_finite if index == last_owner else None,
                 on_attention=self._count_layer,
             )
-            for index, (view, pages) in enumerate(self._layers)
+            for index, (view, pages) in enumerate(zip(self._layer_views, layer_pages, strict=True))
         ]
         return Batch(inputs.tokens, layers)
 

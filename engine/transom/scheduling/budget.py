@@ -23,7 +23,7 @@ class Costs:
         unbounded = (layer for layer in spec.layers if not layer.cache.window and not layer.shares_cache)
         attention = sum(layer.query_heads * (layer.kv.key_width + layer.kv.value_width) for layer in unbounded)
         prefill = sum(map(spec.layer_parameters, owners))
-        after = spec.table_parameters + spec.block_parameters - prefill
+        after = spec.table_parameters + spec.active_layer_parameters - prefill
         return cls(per_visible_token=attention / prefill, per_logit_row=after / prefill)
 
     def per_token(self, sequence: SequenceState) -> float:

@@ -47,8 +47,9 @@ def empty_capacity(sizes: ModelSizes, options: EngineOptions, profile: DevicePro
         raise StartupError("This is a drafter, with no cache of its own; give it as --spec-model beside its target.")
     layers = Shard(0, options.tensor_parallel_size).layers(sizes.layers)
     budget = step_tokens(options, profile)
+    extra_reach = DRAFTER_EXTRA_REACH if options.spec_model else 0
     return Capacity(
-        layout=CacheLayout(layers, options.cache_itemsize, DRAFTER_EXTRA_REACH if options.spec_model else 0),
+        layout=CacheLayout(layers, options.cache_itemsize, extra_reach=extra_reach, state_bytes=sizes.state_bytes),
         pages=0,
         max_model_len=options.max_model_len or sizes.trained_length,
         max_sequences=min(options.max_num_seqs, budget),

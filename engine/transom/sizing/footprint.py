@@ -1,24 +1,23 @@
 """The memory that a model takes beside its cache, worked out before any weight is read."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from transom.description.devices import DeviceProfile
 from transom.description.shard import Shard
-from transom.description.spec import ModelSizes, ModelSpec
+from transom.description.spec import ModelSizes
 from transom.loading.checkpoint import Checkpoint, open_drafter
 from transom.loading.codings import Codings, unquantised
 from transom.loading.saved_codings import adapter_changes, saved_codings
 from transom.loading.tensors import EMBEDDING, HEAD
-from transom.loading.vision import describe_vision
+from transom.loading.vision import describe_vision, tower_of
 from transom.models.config import Config
-from transom.models.registry import FAMILIES
+from transom.models.decoder import Decoder
+from transom.models.interface import Weights
+from transom.models.registry import drafter_support
 from transom.options import EngineOptions
 from transom.sizing.tally import WeightTally
-from transom.sizing.tower import tower_sizes
-
-if TYPE_CHECKING:
-    from transom.loading.weights import Weights
+from transom.sizing.tower import tower_weight_bytes, tower_working_bytes
 
 _LOGIT_COPIES = 3
 
@@ -30,7 +29,7 @@ class Footprint:
     weight_bytes: int  # with any vision tower and drafter
     step_bytes: int  # an upper estimate of a step's activations and logits
     tower_working_bytes: int = 0
-    largest_span: int = 0  # in tokens
+    largest_span: int = 0  # the most tokens that one step may have to take together
 
     @property
     def working_bytes(self) -> int:
@@ -48,22 +47,33 @@ def footprint_of(
     spec = replace(checkpoint.spec, tied_head=_stays_tied(checkpoint))
     codings = codings or saved_codings(checkpoint)
     ranks = options.tensor_parallel_size
-    tallies = [_built(spec, codings, options, profile, Shard(rank, ranks)) for rank in range(ranks)]
-    leader, *followers = [tally.nbytes + tally.head_copy_bytes for tally in tallies]
+    rank_bytes = []
+    for rank in range(ranks):
+        shard = Shard(rank, ranks)
+        tally = WeightTally(vocab_size=spec.vocab_size, codings=codings, options=options, profile=profile, shard=shard)
+        decoder = checkpoint.family.build(spec, cast(Weights, tally))
+        rank_bytes.append(tally.nbytes + tally.head_copy_bytes)
+
+    # The leader also holds any drafter and tower.
     if options.spec_model:
-        leader += _drafter_bytes(open_drafter(options.spec_model), spec, options, profile)
+        rank_bytes[0] += _drafter_bytes(open_drafter(options.spec_model), decoder, options, profile)
     largest_span = 0
-    tower_working_bytes = 0
+    tower_working = 0
     if vision := describe_vision(checkpoint, options):
-        largest_span = vision.most_tokens
-        tower = tower_sizes(checkpoint.config, spec.hidden_size, largest_span)
-        activation_itemsize = profile.activation_itemsize or options.weight_itemsize
-        leader += tower.weight_bytes(_saved_itemsize(checkpoint, options), activation_itemsize)
-        tower_working_bytes = tower.working_bytes
+        tower_config = Config(checkpoint.config["vision_config"])
+        tower = tower_of(checkpoint).sizes(tower_config, spec.hidden_size, vision.most_tokens)
+        rank_bytes[0] += tower_weight_bytes(
+            tower,
+            saved_itemsize=_saved_itemsize(checkpoint, options),
+            activation_itemsize=profile.activation_itemsize or options.weight_itemsize,
+        )
+        tower_working = tower_working_bytes(tower)
+        if spec.has_bidirectional_spans:  # otherwise an image is cut into chunks as text is
+            largest_span = vision.most_tokens
     return Footprint(
-        weight_bytes=max([leader, *followers]),
+        weight_bytes=max(rank_bytes),
         step_bytes=_step_bytes(spec, step_tokens(options, profile) + largest_span, profile),
-        tower_working_bytes=tower_working_bytes,
+        tower_working_bytes=tower_working,
         largest_span=largest_span,
     )
 
@@ -86,14 +96,6 @@ def outline_footprint(
     )
 
 
-def _built(
-    spec: ModelSpec, codings: Codings, options: EngineOptions, profile: DeviceProfile, shard: Shard
-) -> WeightTally:
-    tally = WeightTally(vocab_size=spec.vocab_size, codings=codings, options=options, profile=profile, shard=shard)
-    FAMILIES[spec.family].build(spec, cast("Weights", tally))
-    return tally
-
-
 def _stays_tied(checkpoint: Checkpoint) -> bool:
     adapter = checkpoint.adapter
     if adapter is None or adapter.config.get("ensure_weight_tying"):
@@ -101,15 +103,14 @@ def _stays_tied(checkpoint: Checkpoint) -> bool:
     return checkpoint.spec.tied_head and not any(adapter_changes(adapter, name) for name in (EMBEDDING, HEAD))
 
 
-def _drafter_bytes(drafter: Checkpoint, target: ModelSpec, options: EngineOptions, profile: DeviceProfile) -> int:
+def _drafter_bytes(drafter: Checkpoint, target: Decoder, options: EngineOptions, profile: DeviceProfile) -> int:
     spec = drafter.spec
-    tally = _built(spec, saved_codings(drafter), options, profile, Shard())
-    tally.matrix({"pre_projection.weight": spec.hidden_size}, 2 * target.hidden_size)
-    tally.matrix({"post_projection.weight": target.hidden_size}, spec.hidden_size)
     config = Config(drafter.config)
-    if config.flag("use_ordered_embeddings", False):  # its head is copied in the order of its clusters
-        tally.matrix({"clusters": config.count("num_centroids", 2048) + spec.vocab_size}, spec.hidden_size, exact=True)
-        tally.tensor("token_ordering", spec.vocab_size)
+    support = drafter_support(drafter.config)
+    support.match_layers(spec, config, target.spec)  # refuses a drafter that could not be built on this target
+    codings = saved_codings(drafter)
+    tally = WeightTally(vocab_size=spec.vocab_size, codings=codings, options=options, profile=profile, shard=Shard())
+    support.build(spec, config, cast(Weights, tally), target)
     return tally.nbytes
 
 

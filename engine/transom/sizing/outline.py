@@ -20,11 +20,12 @@ _SPELLINGS = {
     "linear_num_value_heads": "linear_num_heads",
     "linear_value_head_dim": "linear_head_dim",
 }
-_CHUNKED, _LINEAR = "chunked_attention", "linear_attention"
+_CHUNKED = "chunked_attention"
+_LINEAR = "linear_attention"
 
 
 def sizes_and_obstacle(values: Mapping[str, Any]) -> tuple[ModelSizes, str | None]:
-    """With the reason that the model cannot be served, if there is one."""
+    """A model's sizes, and the reason that it cannot be served, if there is one."""
     try:
         read_quantisation(values)
         return describe(values), None
@@ -43,13 +44,20 @@ def _without_extras(values: Mapping[str, Any]) -> dict[str, Any]:
 def _outline(values: Mapping[str, Any]) -> ModelSizes:
     text = Config(values).table("text_config") or values
     config = Config({_SPELLINGS.get(key, key): value for key, value in text.items() if value is not None})
-    kinds, hidden = _layer_kinds(config), config.count("hidden_size")
-    layers = tuple(_layer(config, kind) for kind in kinds if kind != _LINEAR)
+    layer_types = _layer_types(config)
+    hidden = config.count("hidden_size")
+    layers = tuple(_layer(config, layer_type) for layer_type in layer_types if layer_type != _LINEAR)
     if not layers:
         raise StartupError("This model has no attention layers, and so no cache to plan.")
-    mlp_size, mlp_parameters = _mlps(config, len(kinds))
-    linear_heads = kinds.count(_LINEAR) and kinds.count(_LINEAR) * config.count("linear_num_heads")
-    linear_width = linear_heads and config.count("linear_head_dim")
+    mlp_size, mlp_parameters = _mlps(config, len(layer_types))
+    idle_mlp_parameters = mlp_parameters - 3 * hidden * mlp_size * len(layers)
+    linear_parameters = 0
+    state_bytes = 0
+    if linear_layers := layer_types.count(_LINEAR):
+        linear_heads = linear_layers * config.count("linear_num_heads")
+        linear_width = config.count("linear_head_dim")
+        linear_parameters = 4 * hidden * linear_heads * linear_width
+        state_bytes = 4 * linear_heads * linear_width**2
     return ModelSizes(
         layers=layers,
         vocab_size=config.count("vocab_size"),
@@ -57,46 +65,49 @@ def _outline(values: Mapping[str, Any]) -> ModelSizes:
         mlp_sizes=(mlp_size,) * len(layers),
         trained_length=config.count("max_position_embeddings"),
         tied_head=config.flag("tie_word_embeddings", Config(values).flag("tie_word_embeddings", True)),
-        other_parameters=mlp_parameters
-        - 3 * hidden * mlp_size * len(layers)
-        + 4 * hidden * linear_heads * linear_width,
-        state_bytes=4 * linear_heads * linear_width**2,
+        other_parameters=idle_mlp_parameters + linear_parameters,
+        state_bytes=state_bytes,
     )
 
 
-def _layer_kinds(config: Config) -> list[str]:
-    values, count = config.values, config.count("num_hidden_layers")
-    if kinds := values.get("layer_types"):
-        if unknown := set(map(str, kinds)) - {LOCAL, GLOBAL, _CHUNKED, _LINEAR}:
+def _layer_types(config: Config) -> list[str]:
+    values = config.values
+    count = config.count("num_hidden_layers")
+    if listed := values.get("layer_types"):
+        if unknown := set(map(str, listed)) - {LOCAL, GLOBAL, _CHUNKED, _LINEAR}:
             raise StartupError(f"Layers of type {min(unknown)!r} cannot be planned.")
-        return list(kinds)
+        return list(listed)
     if hybrid := [key for key in values if "mamba" in key or "linear_attn" in key or "hybrid" in key]:
         raise StartupError(f"This config has {hybrid[0]} but no layer_types, so its layers cannot be planned.")
+
+    def between_global_layers(layer_type: str, period: int) -> list[str]:
+        return [layer_type if (index + 1) % period else GLOBAL for index in range(count)]
+
     if "full_attention_interval" in values:
-        other, period = _LINEAR, config.count("full_attention_interval")
-    elif "attention_chunk_size" in values:
-        other, period = _CHUNKED, config.count("no_rope_layer_interval", 4)
-    elif "sliding_window" in values and config.flag("use_sliding_window", True):
-        other, period = LOCAL, config.count("sliding_window_pattern", count + 1)
-    else:
-        other, period = GLOBAL, 1
-    return [other if (index + 1) % period else GLOBAL for index in range(count)]
+        return between_global_layers(_LINEAR, config.count("full_attention_interval"))
+    if "attention_chunk_size" in values:
+        return between_global_layers(_CHUNKED, config.count("no_rope_layer_interval", 4))
+    if "sliding_window" in values and config.flag("use_sliding_window", True):
+        return between_global_layers(LOCAL, config.count("sliding_window_pattern", count + 1))
+    return [GLOBAL] * count
 
 
-def _layer(config: Config, kind: str) -> LayerSpec:
+def _layer(config: Config, layer_type: str) -> LayerSpec:
     heads = config.count("num_attention_heads")
     width = config.count("head_dim", config.count("hidden_size") // heads)
     if "kv_lora_rank" in config.values:  # latent attention caches one narrow vector for all heads
         return LayerSpec(None, heads, KVShape(1, config.count("qk_rope_head_dim"), config.count("kv_lora_rank")))
     kv = KVShape(1 if config.flag("multi_query", False) else config.count("num_key_value_heads", heads), width, width)
+    if layer_type == GLOBAL:
+        return LayerSpec(None, heads, kv)
     # A chunk is planned as a window, which is what it holds at its fullest.
-    window = None if kind == GLOBAL else config.count("sliding_window" if kind == LOCAL else "attention_chunk_size")
-    return LayerSpec(window, heads, kv)
+    return LayerSpec(config.count("sliding_window" if layer_type == LOCAL else "attention_chunk_size"), heads, kv)
 
 
 def _mlps(config: Config, layers: int) -> tuple[int, int]:
     """The width that one token passes through, and the parameters of all MLPs and experts."""
-    values, hidden = config.values, config.count("hidden_size")
+    values = config.values
+    hidden = config.count("hidden_size")
     widths = values.get("intermediate_size")
     # With no width given, it is GPT-2's two matrices of four times the hidden size, restated as three.
     dense = max(widths) if isinstance(widths, list) else config.count("intermediate_size", 8 * hidden // 3)

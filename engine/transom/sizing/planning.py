@@ -11,7 +11,6 @@ from transom.sizing.capacity import cache_room, chosen_cache_bytes, empty_capaci
 from transom.sizing.footprint import Footprint, footprint_of, outline_footprint
 from transom.sizing.outline import sizes_and_obstacle
 from transom.sizing.published_formats import published_codings
-from transom_kernels.geometry import ceil_div
 
 _DEFAULT_CACHE_BYTES = 40 << 30
 
@@ -48,8 +47,8 @@ class ServerPlan:
 
     def at(self, context: int) -> ContextPlan:
         layout = self.capacity.layout
-        pages = layout.pages_for(context) + ceil_div(self.sizes.state_bytes, layout.page_bytes)
-        uniform_bytes = context * layout.uniform_token_bytes + self.sizes.state_bytes
+        pages = layout.pages_for(context)
+        uniform_bytes = layout.uniform_bytes(context)
         reaches = [min(context, layer.window or context) for layer in self.sizes.layers]
 
         def pairs(reach: int) -> int:

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -23,7 +22,7 @@ class Placeholder:
     def _itself(self, *args: Any, **kwargs: Any) -> Self:
         return self
 
-    __call__ = __getitem__ = __add__ = __mul__ = __truediv__ = __pow__ = _itself
+    __call__ = __getitem__ = __add__ = __mul__ = __truediv__ = _itself
 
     def __getattr__(self, name: str) -> Self:
         return self
@@ -41,7 +40,7 @@ class HeldTable(NamedTuple):
 
 
 class WeightTally:
-    """Answers a family as `Weights` does, and adds up the bytes that one rank would hold."""
+    """`Weights` with no values, which adds up the bytes that one rank would hold."""
 
     def __init__(
         self, *, vocab_size: int, codings: Codings, options: EngineOptions, profile: DeviceProfile, shard: Shard
@@ -49,7 +48,6 @@ class WeightTally:
         self.nbytes = 0
         self.backend = _NOTHING
         self.shard = shard
-        self.key_gains: dict[str, Placeholder] = defaultdict(Placeholder)  # a drafter reads its target's
         self._vocab_size = vocab_size
         self._codings = codings
         self._options = options
@@ -65,17 +63,17 @@ class WeightTally:
         return self._matrix_bytes(head.rows, head.width, ROUNDINGS["int8"]) + _HEAD_NORM_BYTES * head.rows
 
     def matrix(
-        self, parts: dict[str, int], inputs: int, output_unit: int = 0, input_unit: int = 0, exact: bool = False
+        self, parts: dict[str, int], inputs: int, *, output_unit: int = 0, input_unit: int = 0, exact: bool = False
     ) -> Placeholder:
-        columns = self.shard.span(inputs, input_unit)
+        columns = self.shard.part(inputs, input_unit)
         rounded = None if exact else rounding(self._options.quantization)
         for coding, names in itertools.groupby(parts, lambda name: self._held_as(name, inputs, columns, rounded)):
-            rows = sum(len(self.shard.span(parts[name], output_unit)) for name in names)
+            rows = sum(len(self.shard.part(parts[name], output_unit)) for name in names)
             self.nbytes += self._matrix_bytes(rows, len(columns), coding)
         return _NOTHING
 
-    def stack(
-        self, name: str, shape: tuple[int, int, int], rows: Sequence[range] = (), columns: range | None = None
+    def expert_matrices(
+        self, name: str, shape: tuple[int, int, int], *, rows: Sequence[range] = (), columns: range | None = None
     ) -> Placeholder:
         count, height, width = shape
         columns = columns or range(width)
@@ -87,6 +85,11 @@ class WeightTally:
         embedding = self._table(EMBEDDING, self._vocab_size, width)
         self._head = embedding if tied else self._table(HEAD, self._vocab_size, width)
         return _NOTHING, _NOTHING
+
+    def reordered(self, table: Placeholder, order: Placeholder, shape: tuple[int, int]) -> Placeholder:
+        rows, width = shape
+        self.nbytes += self._matrix_bytes(rows, width, coding=None)
+        return _NOTHING
 
     def lookup(self, name: str, rows: int, width: int) -> Placeholder:
         if not self._profile.is_host:
@@ -104,11 +107,11 @@ class WeightTally:
         return self.tensor(norm, width)
 
     # These hold no memory of their own.
-    scalar = rounded = stacked = discard = _NOTHING
+    scalar = rounded = discard = _NOTHING
 
     def _table(self, name: str, rows: int, width: int) -> HeldTable:
         coding = self._held_as(name, width, range(width), rounding(self._options.quantization, table=True))
-        table = HeldTable(rows=len(self.shard.span(rows, 1)), width=width, coding=coding)
+        table = HeldTable(rows=len(self.shard.part(rows, 1)), width=width, coding=coding)
         self.nbytes += self._matrix_bytes(table.rows, width, coding)
         return table
 

@@ -26,8 +26,8 @@ def main(model: str, options: PlanOptions, served: EngineOptions) -> None:
     else:
         print(f"{_heading(model, plan, served)}\n")
         print("\n".join(plan.capacity.layout.table()))
-        if plan.sizes.state_bytes:
-            print(f"Linear layers add a state of {format_size(plan.sizes.state_bytes)} to each sequence.")
+        if plan.capacity.layout.state_bytes:
+            print(f"Linear layers add a state of {format_size(plan.capacity.layout.state_bytes)} to each sequence.")
         print(f"\n{table(list(map(_row, contexts)))}\n")
         print("\n".join(_advice(plan, contexts, options, served)))
     if options.plot:

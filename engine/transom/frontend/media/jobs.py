@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from transom.errors import StartupError
 from transom.frontend.media.photos import decode
-from transom.loading.vision import Vision
+from transom.models.vision import Vision
 from transom.protocol.request import Span
 
 if TYPE_CHECKING:

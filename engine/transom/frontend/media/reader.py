@@ -14,7 +14,8 @@ from transom.frontend.media.photos import read_header
 from transom.frontend.sandbox.jobs import JobError, Limits
 from transom.frontend.sandbox.worker import Worker
 from transom.loading.checkpoint import Checkpoint
-from transom.loading.vision import Vision, describe_vision, why_no_images
+from transom.loading.vision import describe_vision, why_no_images
+from transom.models.vision import Vision
 from transom.options import EngineOptions
 from transom.protocol.request import Span
 
@@ -42,7 +43,7 @@ class ImageReader:
         self._hosts = hosts
         self._refusal = refusal
         self._embedding_bytes = 4 * spec.hidden_size
-        self._bidirectional = any(layer.bidirectional_spans for layer in spec.layers)
+        self._bidirectional = spec.has_bidirectional_spans
         if vision is not None:
             self._markers = vision.markers
             self._soft_token_id = vision.soft_token_id
@@ -64,9 +65,11 @@ class ImageReader:
             raise RequestError(
                 f"The images have {pixels:,} pixels in all, and the limit is {MAX_REQUEST_PIXELS:,}.", "messages"
             )
-        pictures, claimed = [], 0
+        pictures = []
+        claimed = 0
         for index, (file, header) in enumerate(zip(files, headers, strict=True)):
-            pictures.append(self._picture(self._in_worker(read_views, index, file, header.working_bytes, claim)))
+            views = self._in_worker(read_views, index, file, header.working_bytes, claim)
+            pictures.append(self._picture(views))
             # The rest are taken to be like those so far. Or many requests would each get halfway, and none finish.
             expected = sum(map(self._held_bytes, pictures)) * len(files) // len(pictures)
             claim.add(max(0, expected - claimed), "its images")
@@ -91,7 +94,8 @@ class ImageReader:
         """Each view, with the place of its soft tokens in the expanded text's tokens."""
         if not pictures:
             return ()
-        runs, position = [], 0
+        runs = []
+        position = 0
         for is_soft, tokens in itertools.groupby(token_ids, lambda token: token == self._soft_token_id):
             length = sum(1 for _ in tokens)
             if is_soft:
@@ -123,13 +127,14 @@ class ImageReader:
         return 2 * pixels + tokens * self._embedding_bytes
 
     def _picture(self, views: tuple[Span, ...]) -> Picture:
-        _, before, soft, after = self._markers
-        text, *crops = (before + soft * view.length + after for view in views)
-        if crops:  # the words that Gemma 3 was trained on
-            text = f"Here is the original image {text} and here are some crops to help you see better {' '.join(crops)}"
+        markers = self._markers
+        text, *crops = (markers.before + markers.soft * view.length + markers.after for view in views)
+        if crops:
+            text = markers.with_crops.format(image=text, crops=" ".join(crops))
         return Picture(views, text)
 
 
 def open_image_reader(checkpoint: Checkpoint, options: EngineOptions) -> ImageReader:
-    vision, refusal = describe_vision(checkpoint, options), why_no_images(checkpoint, options)
+    vision = describe_vision(checkpoint, options)
+    refusal = why_no_images(checkpoint, options)
     return ImageReader(vision, options.allowed_media_domains, refusal, checkpoint.spec)

@@ -10,6 +10,7 @@ from transom.errors import StartupError
 from transom.frontend.tokenizer.vocabulary import Vocabulary
 from transom.loading.gguf.file import GgufFile
 from transom.models.config import Config
+from transom.models.registry import gguf_dialect
 
 _LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
@@ -29,16 +30,18 @@ def gguf_vocabulary(path: Path) -> Vocabulary | None:
     named = {
         name: pieces[saved[f"{key}_token_id"]] for name, key in _NAMED_TOKENS.items() if f"{key}_token_id" in saved
     }
-    architecture = metadata["general.architecture"]
-    # Ollama labels Gemma's merges as either of the other types. Its scores are then filler.
-    gemma_merges = architecture.startswith("gemma") and saved.get("merges") and {"▁", "<0x0A>"} <= set(pieces)
-    match "gemma4" if gemma_merges else saved.get("model"):
+    dialect = gguf_dialect(metadata["general.architecture"])
+    tokenizer_type = saved.get("model")  # llama.cpp names each type after the first model that had it
+    # Ollama labels merges with byte fallback as either of the other types. Its scores are then filler.
+    if dialect.vocabulary_may_be_mislabelled and saved.get("merges") and {"▁", "<0x0A>"} <= set(pieces):
+        tokenizer_type = "gemma4"
+    match tokenizer_type:
         case "gemma4":
             tokenizer = _byte_fallback(pieces, _saved_merges(saved), named.get("unk_token"), space_prefix=False)
         case "llama":
-            if architecture.startswith("gemma"):
+            if dialect.vocabulary_may_be_mislabelled:
                 kinds = _with_whole_pieces(kinds, Config(saved).get("scores"))
-            space_prefix = saved.get("add_space_prefix", architecture == "llama")
+            space_prefix = saved.get("add_space_prefix", dialect.adds_space_prefix)
             tokenizer = _byte_fallback(pieces, _scored_merges(saved, kinds), named.get("unk_token"), space_prefix)
         case "gpt2":
             tokenizer = _byte_level(saved)

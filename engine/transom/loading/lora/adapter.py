@@ -11,18 +11,22 @@ from typing import Any
 
 from transom.errors import StartupError
 from transom.loading.files import ADAPTER_CONFIG, INDEX_FILE, PROMPT_FILES, WEIGHTS_FILE, read_json
+from transom.models.config import Config
 
 # Any other setting that is turned on is refused, since each release of PEFT adds some that change the numbers.
-_UNDERSTOOD = {
-    *("base_model_name_or_path", "revision", "modules_to_save"),
-    *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "ensure_weight_tying"),
-    # The saved tensors show what these did.
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias", "task_type"),
-    *("modules_to_tie", "target_modules_to_tie"),
-    # These matter only in training, or to PEFT itself.
-    *("lora_dropout", "inference_mode", "eva_config", "auto_mapping", "peft_version"),
-    *("runtime_config", "megatron_core", "qalora_group_size", "fan_in_fan_out"),
-}
+_APPLIED = (
+    "base_model_name_or_path revision modules_to_save r lora_alpha rank_pattern alpha_pattern use_rslora use_dora "
+    "ensure_weight_tying"
+)
+_SHOWN_BY_THE_TENSORS = (
+    "target_modules exclude_modules layers_to_transform layers_pattern bias task_type modules_to_tie "
+    "target_modules_to_tie"
+)
+_ONLY_FOR_PEFT = (
+    "lora_dropout inference_mode eva_config auto_mapping peft_version runtime_config megatron_core "
+    "qalora_group_size fan_in_fan_out"
+)
+_UNDERSTOOD = {*_APPLIED.split(), *_SHOWN_BY_THE_TENSORS.split(), *_ONLY_FOR_PEFT.split()}
 _CHOICES = {
     "peft_type": ("LORA",),
     # The others (PiSSA, OLoRA, LoftQ and so on) train against a base that they have changed.
@@ -32,15 +36,18 @@ _CHOICES = {
 
 @dataclass(frozen=True)
 class Adapter:
+    """A LoRA adapter's folder and config. It reads no weights."""
+
     folder: Path
     repo: str | None
     config: dict[str, Any]
 
     def named_base(self) -> tuple[str, str | None]:
-        """With its revision. As in transformers, a whole model in the adapter's own folder comes first."""
+        """The base's name and revision. As in transformers, a whole model in the adapter's own folder comes first."""
         if not self.repo and any((self.folder / name).exists() for name in (WEIGHTS_FILE, INDEX_FILE)):
             return str(self.folder), None
-        name, revision = self.config.get("base_model_name_or_path"), self.config.get("revision")
+        name = self.config.get("base_model_name_or_path")
+        revision = self.config.get("revision")
         if not name or not isinstance(name, str):
             raise StartupError(f"{self.folder / ADAPTER_CONFIG} names no base model; give --lora-base-model.")
         return name, revision if isinstance(revision, str) and revision else None
@@ -54,12 +61,13 @@ class Adapter:
                     "merge it with PEFT first, or delete the key if it is only a note."
                 )
         for key in ("use_rslora", "use_dora", "ensure_weight_tying"):
-            self._setting(key, bool, "true or false")
-        self._setting("modules_to_save", list, "a list")
+            self._settings.flag(key, False)
+        self._settings.items("modules_to_save")
         self.rank_and_scale("")
 
     def rank_and_scale(self, module: str) -> tuple[float, float]:
-        rank, alpha = self._number("r", "rank_pattern", module), self._number("lora_alpha", "alpha_pattern", module)
+        rank = self._number("r", "rank_pattern", module)
+        alpha = self._number("lora_alpha", "alpha_pattern", module)
         return rank, alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
 
     def prompt_files(self, base: Path | None) -> Path | None:
@@ -82,26 +90,22 @@ class Adapter:
             (links / name).symlink_to(path.absolute())
         return links
 
-    def _setting(self, key: str, kind: type, wanted: str) -> Any:
-        if (value := self.config.get(key)) is not None and not isinstance(value, kind):
-            raise _wrong(key, value, wanted)
-        return value
+    @property
+    def _settings(self) -> Config:
+        return Config(self.config, subject="The adapter's config")
 
     def _number(self, key: str, patterns_key: str, module: str) -> float:
-        patterns = self._setting(patterns_key, dict, "an object") or {}
+        """The value of the first pattern that matches a module, or else the one for all modules."""
+        settings = self._settings
+        patterns = settings.table(patterns_key)
         try:
             matches = [value for pattern, value in patterns.items() if re.match(rf"(.*\.)?({pattern})$", module)]
         except re.error:
-            raise _wrong(patterns_key, patterns, "regular expressions") from None
-        value = matches[0] if matches else self.config.get(key, 8)
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-            raise _wrong(patterns_key if matches else key, value, "a positive number")
-        return value
+            raise settings.refusal(patterns_key, patterns, "regular expressions") from None
+        if matches:
+            return settings.checked_number(patterns_key, matches[0])
+        return settings.checked_number(key, self.config.get(key, 8))
 
 
 def _prompt_files_in(folder: Path) -> dict[str, Path]:
     return {path.name: path for pattern in PROMPT_FILES for path in folder.glob(pattern)}
-
-
-def _wrong(key: str, value: Any, wanted: str) -> StartupError:
-    return StartupError(f"The adapter's config has {key} = {value!r}, but Transom needs {wanted}.")

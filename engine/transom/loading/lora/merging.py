@@ -12,7 +12,7 @@ from transom.description.spec import ModelSpec
 from transom.errors import StartupError
 from transom.loading.files import ADAPTER_WEIGHTS
 from transom.loading.lora.adapter import Adapter
-from transom.loading.safetensors.source import extents_in, is_vision
+from transom.loading.safetensors.source import extents_in
 from transom.loading.stored import Stored, StoredSource
 from transom.loading.tensors import EMBEDDING, HEAD
 from transom.models.registry import FAMILIES
@@ -27,19 +27,22 @@ _NORM_ROWS = 4096
 
 
 def with_adapter(base: StoredSource, adapter: Adapter, spec: ModelSpec) -> StoredSource:
-    tensors = base.text | {_plain(name): tensor for name, tensor in base.media.items()}
+    """A source whose tensors have the adapter merged in. `base` is left as it is."""
+    family = FAMILIES[spec.family]
+    tensors = base.text | {_bare_name(name): tensor for name, tensor in base.media.items()}
     tied = HEAD not in tensors and spec.tied_head
-    # The base as it was trained against, whole tensors that were trained, and each module's factors.
-    originals, trained, factors = {}, {}, defaultdict[str, dict[str, Tensor]](dict)
-    for saved_name, extent in extents_in(adapter.folder / ADAPTER_WEIGHTS).items():
-        if _never_run(_plain(saved_name), base, spec):
+    originals: dict[str, Stored] = {}  # the base as it was trained against
+    trained: dict[str, Stored] = {}  # tensors that were trained whole
+    factors: dict[str, dict[str, Tensor]] = defaultdict(dict)  # by module
+    for saved_name, extent in extents_in(adapter.folder / ADAPTER_WEIGHTS, family).items():
+        if _never_run(_bare_name(saved_name), base, spec):
             continue
         if match := _FACTOR.fullmatch(saved_name.removeprefix("base_model.model.")):
             factors[match[1]][match[2]] = extent.stored().whole()
         elif _ORIGINAL.search(saved_name):
-            originals[_plain(_ORIGINAL.sub("", saved_name))] = extent.stored()
+            originals[_bare_name(_ORIGINAL.sub("", saved_name))] = extent.stored()
         else:
-            trained[_plain(saved_name.replace(".modules_to_save.", "."))] = extent.stored()
+            trained[_bare_name(saved_name.replace(".modules_to_save.", "."))] = extent.stored()
     if not factors and not trained:
         raise StartupError(f"{adapter.folder} changes nothing that Transom runs; check that it was saved whole.")
 
@@ -50,25 +53,25 @@ def with_adapter(base: StoredSource, adapter: Adapter, spec: ModelSpec) -> Store
     for name, tensor in (originals | trained).items():
         _check_place(name, tensors)
         gain = base.whole_gains and name.endswith("norm.weight")
-        tensors[name] = _plus(tensor, FAMILIES[spec.family].gain_offset) if gain else tensor
+        tensors[name] = _plus(tensor, family.gain_offset) if gain else tensor
     for module, own in factors.items():
-        name = f"{_plain(module)}.weight"
+        name = f"{_bare_name(module)}.weight"
         _check_place(name, tensors)
         tensors[name] = _merged(module, tensors[name], own, adapter)
     if tied and tensors.get(HEAD) is tensors.get(EMBEDDING):
         tensors.pop(HEAD, None)
-    media = {name: tensors.pop(_plain(name)) for name in base.media}
+    media = {name: tensors.pop(_bare_name(name)) for name in base.media}
     return StoredSource(tensors, base.whole_gains, media)
 
 
-def _plain(name: str) -> str:
+def _bare_name(name: str) -> str:
     return _WRAPPERS.sub("", name).replace("vision_embedder.", "embed_vision.")
 
 
 def _never_run(name: str, base: StoredSource, spec: ModelSpec) -> bool:
     if layer := _KEYS_AND_VALUES.match(name):
         return int(layer[1]) < len(spec.layers) and spec.layers[int(layer[1])].shares_cache
-    return is_vision(name) and not base.media
+    return FAMILIES[spec.family].is_vision_tensor(name) and not base.media
 
 
 def _check_place(name: str, tensors: dict[str, Stored]) -> None:
@@ -81,15 +84,17 @@ def _plus(gains: Stored, offset: float) -> Stored:
 
 
 def _merged(module: str, weight: Stored, factors: dict[str, Tensor], adapter: Adapter) -> Stored:
-    embedding, dora = "embedding_A" in factors, bool(adapter.config.get("use_dora"))
+    embedding = "embedding_A" in factors
+    dora = bool(adapter.config.get("use_dora"))
     names = ["embedding_A", "embedding_B"] if embedding else ["B", "A"]
-    if factors.keys() != {*names, *["magnitude_vector"] * dora}:
+    expected = {*names, "magnitude_vector"} if dora else set(names)
+    if factors.keys() != expected:
         raise StartupError(f"The adapter's tensors for {module} do not match its config's use_dora; save it again.")
     # An embedding's factors are transposed, and a convolution's have four axes.
     tall, wide = (factors[name].T if embedding else factors[name].flatten(1) for name in names)
     rank, scale = adapter.rank_and_scale(module)
     if tall.shape[1] != rank or len(wide) != rank:
-        raise StartupError(f"The adapter's {module} has rank {len(wide)}, but its config says {rank}; mend the config.")
+        raise StartupError(f"The adapter's {module} has rank {len(wide)}, but its config says {rank:g}; mend that.")
     if [len(tall), wide.shape[1]] != [weight.shape[0], math.prod(weight.shape[1:])]:
         raise _misfit(f"has {module} at {[len(tall), wide.shape[1]]}, but its base has {list(weight.shape)}")
 

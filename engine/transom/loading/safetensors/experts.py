@@ -13,7 +13,7 @@ _ONE_EXPERT = re.compile(r"(layers\.\d+)(?:\.moe)?\.experts\.(\d+)\.(gate|up|dow
 
 
 def gathered_experts(tensors: dict[str, Stored]) -> dict[str, Stored]:
-    """Quantisers save a matrix for each expert."""
+    """The same tensors, with experts in stacks. Quantisers save a matrix for each expert."""
     layers: dict[str, dict[tuple[str, int], Stored]] = defaultdict(dict)
     kept = {}
     for name, tensor in tensors.items():
@@ -34,8 +34,8 @@ def gathered_experts(tensors: dict[str, Stored]) -> dict[str, Stored]:
     return kept
 
 
-def gpt_oss_experts(tensors: dict[str, Stored], saved: dict[str, Extent]) -> dict[str, Stored]:
-    """Its gate and up outputs alternate, and unless they are MXFP4 its matrices have a row for each input."""
+def deinterleaved_experts(tensors: dict[str, Stored], saved: dict[str, Extent]) -> dict[str, Stored]:
+    """The same tensors, with experts that were saved as `ExpertLayout.INTERLEAVED` put in order."""
     tensors = dict(tensors)
     for name, tensor in tensors.items():
         if name.endswith(("experts.gate_up_proj", "experts.down_proj")) and f"{name}_blocks" not in saved:

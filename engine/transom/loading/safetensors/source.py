@@ -9,11 +9,12 @@ from safetensors import SafetensorError, safe_open
 from transom.errors import StartupError
 from transom.loading.files import INDEX_FILE, WEIGHTS_FILE, damaged, read_json
 from transom.loading.open_file import OpenFile
-from transom.loading.safetensors.experts import gathered_experts, gpt_oss_experts
+from transom.loading.safetensors.experts import deinterleaved_experts, gathered_experts
 from transom.loading.safetensors.packed import assembled
 from transom.loading.safetensors.quantisation import Quantisation
 from transom.loading.stored import Extent, StoredSource
 from transom.loading.tensors import EMBEDDING, HEAD
+from transom.models.family import ExpertLayout, Family
 
 _TYPES = {
     "BF16": torch.bfloat16,
@@ -26,44 +27,39 @@ _TYPES = {
     "I32": torch.int32,
     "I64": torch.int64,
 }
-_VISION = {"vision_tower", "multi_modal_projector", "embed_vision", "vision_embedder"}
-_NEVER_RUN = {"audio_tower", "embed_audio", "rotary_emb"}
+_ROPE_BUFFERS = "rotary_emb"  # which older checkpoints carry
 
 
-def is_vision(name: str) -> bool:
-    return not _VISION.isdisjoint(name.split("."))
-
-
-def safetensors_source(folder: Path, family: str, quantisation: Quantisation) -> StoredSource:
-    saved = {name: extent for path in _weight_files(folder) for name, extent in extents_in(path).items()}
+def safetensors_source(folder: Path, family: Family, quantisation: Quantisation) -> StoredSource:
+    saved = {name: extent for path in _weight_files(folder) for name, extent in extents_in(path, family).items()}
+    vision = {name: extent for name, extent in saved.items() if family.is_vision_tensor(name)}
     prefix = min((name.partition(EMBEDDING)[0] for name in saved if EMBEDDING in name), key=len, default="")
     text = {
         name[name.index(HEAD) :] if HEAD in name else name.removeprefix(prefix): extent
         for name, extent in saved.items()
-        if not is_vision(name)
+        if name not in vision
     }
     tensors = assembled(text, quantisation)
-    return StoredSource(
-        gpt_oss_experts(tensors, text) if family == "gpt_oss" else gathered_experts(tensors),
-        whole_gains=False,
-        media=assembled({name: extent for name, extent in saved.items() if is_vision(name)}, quantisation),
-    )
+    if family.expert_layout is ExpertLayout.INTERLEAVED:
+        tensors = deinterleaved_experts(tensors, text)
+    else:
+        tensors = gathered_experts(tensors)
+    return StoredSource(tensors, whole_gains=False, media=assembled(vision, quantisation))
 
 
-def extents_in(path: Path) -> dict[str, Extent]:
+def extents_in(path: Path, family: Family) -> dict[str, Extent]:
+    """Where each of a file's tensors lies, but for those that are never read."""
     try:
         with safe_open(path, "pt"), path.open("rb") as stream:  # the library checks the header, but hides its offsets
             header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-            start, file = stream.tell(), OpenFile(path)
+            start = stream.tell()
+            file = OpenFile(path)
     except OSError:
         raise StartupError(f"{path} is missing or unreadable; download the checkpoint again.") from None
     except SafetensorError:
         raise damaged(path) from None
-    entries = {
-        name: entry
-        for name, entry in header.items()
-        if name != "__metadata__" and _NEVER_RUN.isdisjoint(name.split("."))
-    }
+    skipped = {"__metadata__", _ROPE_BUFFERS, *family.skipped_modules}
+    entries = {name: entry for name, entry in header.items() if skipped.isdisjoint(name.split("."))}
     if unknown := {entry["dtype"] for entry in entries.values()} - _TYPES.keys():
         raise StartupError(f"{path} holds {min(unknown)} tensors; use the original checkpoint or a GGUF file.")
     return {

@@ -14,6 +14,7 @@ import weakref
 from multiprocessing.connection import Connection
 from typing import Any
 
+from transom.description.capacity import Capacity
 from transom.errors import StartupError
 from transom.loading.checkpoint import Checkpoint
 from transom.options import EngineOptions
@@ -25,7 +26,9 @@ from transom_kernels.reference.backend import Backend
 
 
 class Followers:
-    def __init__(self, checkpoint: Checkpoint, options: EngineOptions, backend: Backend) -> None:
+    """Starts the other ranks' processes, and stops them when it is dropped."""
+
+    def __init__(self, checkpoint: Checkpoint, options: EngineOptions, backend: Backend, capacity: Capacity) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="transom-ranks-")
         self._links: list[Connection] = []
         self._processes: list[subprocess.Popen[bytes]] = []
@@ -34,7 +37,7 @@ class Followers:
             process, socket = start_child(__name__)
             self._processes.append(process)
             ours = Connection(socket.detach())
-            ours.send((rank, checkpoint, options))
+            ours.send((rank, checkpoint, options, capacity))
             self._links.append(ours)
         self.shard = LinkedShard(0, options.tensor_parallel_size, backend, self._links)
 
@@ -43,7 +46,7 @@ class Followers:
         return all(process.poll() is None for process in self._processes)
 
     def connect(self) -> None:
-        """Once the leader's own shard is loaded."""
+        """Wait for every rank to load, and join them in a group. Call once the leader's own shard is loaded."""
         self.answers()
         meeting_file = os.path.join(self._folder.name, "store")
         for link in self._links:
@@ -73,11 +76,11 @@ def _exit_with(leader: int) -> None:
 
 
 def _follow(link: Connection) -> None:
-    rank, checkpoint, options = link.recv()
+    rank, checkpoint, options, capacity = link.recv()
     try:
         backend = choose_backend(options, rank)
         shard = LinkedShard(rank, options.tensor_parallel_size, backend)
-        model = Model(checkpoint, options, backend, shard)
+        model = Model(checkpoint, options, backend, shard, capacity)
     except StartupError as error:
         link.send(error)
         return

@@ -18,20 +18,24 @@ _PATIENCE = timedelta(minutes=10)
 
 
 class LinkedShard(Shard):
+    """A shard whose sums and tables reach across ranks, once `connect` has met the others."""
+
     def __init__(self, rank: int, ranks: int, backend: Backend, followers: Sequence[Connection] = ()) -> None:
         super().__init__(rank, ranks)
-        self.backend, self._followers = backend, followers
+        self.backend = backend
+        self._followers = followers
+        self.group: Any = None  # ranks meet only once all have loaded, so that one which fails hangs no other
 
     def connect(self, meeting_file: str) -> None:
         c10d: Any = distributed  # groups are made directly, so that a process may hold several engines
         store = c10d.FileStore(meeting_file, self.ranks)
-        self.group: Any
         if self.backend.device.type == "cuda":
             self.group = c10d.ProcessGroupNCCL(store, self.rank, self.ranks, c10d.ProcessGroupNCCL.Options())
             return
         gloo = c10d.ProcessGroupGloo
         options = gloo._Options()  # by default it would listen on the host's public address
-        options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], _PATIENCE
+        options._devices = [gloo.create_device(hostname="127.0.0.1")]
+        options._timeout = _PATIENCE
         self.group = gloo(store, self.rank, self.ranks, options)
 
     def sum(self, x: Tensor) -> Tensor:
@@ -48,7 +52,7 @@ class LinkedShard(Shard):
     def whole_table(self, own: Matrix, rows: int) -> Matrix:
         return _SplitTable(own, rows, self)
 
-    def order(self, method: str, *args: object) -> None:
+    def repeat_on_followers(self, method: str, *args: object) -> None:
         if self._followers:
             message = pickle.dumps((method, args))  # `send` would put tensors in shared memory
             for follower in self._followers:
@@ -56,24 +60,30 @@ class LinkedShard(Shard):
 
 
 class _SplitTable:
+    """An embedding or a head of which each rank holds some rows."""
+
     def __init__(self, own: Matrix, rows: int, shard: LinkedShard) -> None:
-        self.nbytes, self._own, self._shard = own.nbytes, own, shard
-        self._spans = [Shard(rank, shard.ranks).span(rows, 1) for rank in range(shard.ranks)]
+        self.nbytes = own.nbytes
+        self._own = own
+        self._shard = shard
+        self._parts = [Shard(rank, shard.ranks).part(rows, 1) for rank in range(shard.ranks)]
         self._widest = ceil_div(rows, shard.ranks)
 
     def rows(self, ids: Tensor) -> Tensor:
-        plain, span = self._shard.backend.plain, self._spans[self._shard.rank]
-        found = self._own.rows(plain(lambda: ids.clamp(span.start, span.stop - 1) - span.start))
-        return self._shard.sum(plain(lambda: found.masked_fill_(((ids < span.start) | (ids >= span.stop))[:, None], 0)))
+        plain = self._shard.backend.plain
+        own = self._parts[self._shard.rank]
+        found = self._own.rows(plain(lambda: ids.clamp(own.start, own.stop - 1) - own.start))
+        found = plain(lambda: found.masked_fill_(((ids < own.start) | (ids >= own.stop))[:, None], 0))
+        return self._shard.sum(found)
 
     def linear(self, x: Tensor) -> Tensor:
         """The leader's `x` goes to every rank."""
-        self._shard.order("follow_logits", len(x))
+        self._shard.repeat_on_followers("follow_logits", len(x))
         own = self._own.linear(self._shard.from_leader(x.contiguous()))
         own = torch.nn.functional.pad(own, (0, self._widest - own.shape[1]))
-        parts = [torch.empty_like(own) for _ in self._spans]
-        self._shard.group.allgather([parts], [own]).wait()
-        return torch.cat([part[:, : len(span)] for part, span in zip(parts, self._spans, strict=True)], dim=1)
+        gathered = [torch.empty_like(own) for _ in self._parts]
+        self._shard.group.allgather([gathered], [own]).wait()
+        return torch.cat([each[:, : len(part)] for each, part in zip(gathered, self._parts, strict=True)], dim=1)
 
     def grouped(self, x: Tensor, experts: Tensor, outputs: int) -> Tensor:
         raise TypeError("a table holds no experts")

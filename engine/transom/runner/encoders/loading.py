@@ -1,8 +1,8 @@
 """Builds a vision encoder and fills it from a checkpoint."""
 
 import copy
+import pkgutil
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
 import transformers
@@ -10,23 +10,27 @@ from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
 from transom.errors import StartupError
-from transom.runner.encoders.vision import ENCODERS, Encoder
+from transom.loading.checkpoint import Checkpoint
+from transom.loading.vision import tower_of
+from transom.runner.encoders.encoder import Encoder
 from transom.system.broken_torchvision import hide_broken_torchvision
 
 
 def load_encoder(
-    config: dict[str, Any], tensors: Iterable[tuple[str, Tensor]] | None, device: torch.device, dtype: torch.dtype
+    checkpoint: Checkpoint, tensors: Iterable[tuple[str, Tensor]] | None, device: torch.device, dtype: torch.dtype
 ) -> Encoder:
-    """With no tensors, the weights are random."""
+    """The checkpoint's encoder, on the device. With no tensors, its weights are random."""
     hide_broken_torchvision()
+    encoder_class = pkgutil.resolve_name(tower_of(checkpoint).encoder)
     try:
+        config = transformers.AutoConfig.for_model(**copy.deepcopy(checkpoint.config))
         with no_init_weights():  # so the weights' first memory is never touched
-            encoder = ENCODERS[config["model_type"]](transformers.AutoConfig.for_model(**copy.deepcopy(config)))
+            encoder: Encoder = encoder_class(config)
     except Exception as error:  # transformers' checks raise many types
         raise _unusable(f"transformers cannot build it from config.json ({' '.join(str(error).split())})") from None
     unfilled = encoder.state_dict(keep_vars=True)
     # Nearly all of the bytes. They stay as narrow as they were saved, and are widened for each product.
-    in_blocks = {
+    in_layers = {
         f"{name}.weight" for name, part in encoder.named_modules() if isinstance(part, nn.Linear) and ".layers." in name
     }
     for saved_name, tensor in _dummies(dict(unfilled)) if tensors is None else tensors:
@@ -38,7 +42,7 @@ def load_encoder(
         if place.shape != tensor.shape or not tensor.is_floating_point():
             found = f"{tensor.dtype} {list(tensor.shape)}"
             raise _unusable(f"{saved_name} is {found}, where the config calls for floats of {list(place.shape)}")
-        narrow = name in in_blocks and tensor.itemsize < dtype.itemsize
+        narrow = name in in_layers and tensor.itemsize < dtype.itemsize
         place.data = tensor.to(device, tensor.dtype if narrow else dtype, copy=True)
     if unfilled:
         raise _unusable(f"the checkpoint lacks {len(unfilled)} of its tensors, such as {min(unfilled)}")

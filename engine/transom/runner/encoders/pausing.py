@@ -18,10 +18,14 @@ class _Abandoned(BaseException):
 
 
 class Pausable:
-    """It has a thread only for a stack to pause on: that thread runs while the caller waits, and never beside it."""
+    """A computation that runs only inside `advance`.
+
+    It has a thread only for a stack to pause on: that thread runs while the caller waits, and never beside it.
+    """
 
     def __init__(self, compute: Callable[[], Tensor]) -> None:
-        self._resumed, self._paused = threading.Semaphore(0), threading.Semaphore(0)
+        self._resumed = threading.Semaphore(0)
+        self._paused = threading.Semaphore(0)
         self._deadline = 0.0
         self._abandoned = False
         self._outcome: Tensor | Exception | None = None
@@ -81,7 +85,8 @@ class _InSlices(TorchFunctionMode):
         rows, *others = args
         masked = kwargs.get("attn_mask") is not None or kwargs.get("is_causal")
         pieces = []
-        for piece in rows.split(_SLICE_ROWS, dim=-2) if rows.is_cpu and not masked else [rows]:
+        slices = rows.split(_SLICE_ROWS, dim=-2) if rows.is_cpu and not masked else [rows]
+        for piece in slices:
             self._pause()
             pieces.append(func(piece, *others, **kwargs))
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=-2)

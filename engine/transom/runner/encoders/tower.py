@@ -4,7 +4,7 @@ import functools
 import itertools
 import logging
 from collections import OrderedDict
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,22 +15,29 @@ from transom.loading.tensors import TensorSource
 from transom.loading.vision import describe_vision
 from transom.options import EngineOptions
 from transom.protocol.request import Scope, Span
+from transom.runner.encoders.encoder import Encoder
 from transom.runner.encoders.pausing import Pausable
 from transom.sizing.tower import KEPT_BYTES
-
-if TYPE_CHECKING:
-    from transom.runner.encoders.vision import Encoder
 
 logger = logging.getLogger(__name__)
 
 _Key = tuple[Scope, bytes]  # a hit skips the tower, so across scopes it would show who has sent an image
 
 
+class _Job(NamedTuple):
+    key: _Key
+    work: Pausable
+
+
 class Tower:
-    def __init__(self, encoder: "Encoder", device: torch.device, dtype: torch.dtype) -> None:
-        self._encoder, self._device, self._dtype = encoder, device, dtype
+    """Encodes one image at a time, a little at each call. It changes only that job and its store of results."""
+
+    def __init__(self, encoder: Encoder, device: torch.device, dtype: torch.dtype) -> None:
+        self._encoder = encoder
+        self._device = device
+        self._dtype = dtype
         self._results: OrderedDict[_Key, Tensor] = OrderedDict()
-        self._job: tuple[_Key, Pausable] | None = None
+        self._job: _Job | None = None
         self.nbytes = sum(tensor.nbytes for tensor in itertools.chain(encoder.parameters(), encoder.buffers()))
 
     def work_on(self, image: Span, scope: Scope, seconds: float) -> Tensor | None:
@@ -42,11 +49,11 @@ class Tower:
         if key in self._results:
             self._results.move_to_end(key)
             return self._results[key]
-        if self._job is None or self._job[0] != key:
+        if self._job is None or self._job.key != key:
             self.abandon()
-            self._job = key, Pausable(functools.partial(self._encode, image))
+            self._job = _Job(key, Pausable(functools.partial(self._encode, image)))
         try:
-            rows = self._job[1].advance(seconds)
+            rows = self._job.work.advance(seconds)
         except Exception as error:
             self.abandon()
             logger.exception("The vision tower failed.")
@@ -61,7 +68,7 @@ class Tower:
     def abandon(self) -> None:
         """Drop the image in progress, if there is one."""
         if self._job is not None:
-            self._job[1].close()
+            self._job.work.close()
             self._job = None
 
     def _encode(self, image: Span) -> Tensor:
@@ -75,12 +82,6 @@ class Tower:
         return rows
 
 
-def largest_image_tokens(checkpoint: Checkpoint, options: EngineOptions) -> int:
-    """0 for a model that takes no images."""
-    vision = describe_vision(checkpoint, options)
-    return vision.most_tokens if vision else 0
-
-
 def load_tower(
     checkpoint: Checkpoint,
     options: EngineOptions,
@@ -88,10 +89,10 @@ def load_tower(
     device: torch.device,
     dtype: torch.dtype,
 ) -> Tower | None:
-    """`dtype` is that of the activations. With no source, the weights are random."""
-    if not largest_image_tokens(checkpoint, options):
+    """The tower of a model that takes images. `dtype` is the activations'. With no source, weights are random."""
+    if describe_vision(checkpoint, options) is None:
         return None
     from transom.runner.encoders.loading import load_encoder
 
-    encoder = load_encoder(checkpoint.config, None if source is None else source.media_tensors(), device, dtype)
+    encoder = load_encoder(checkpoint, None if source is None else source.media_tensors(), device, dtype)
     return Tower(encoder, device, dtype)

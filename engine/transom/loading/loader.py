@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,12 +24,21 @@ from transom_kernels.reference.backend import Backend
 from transom_kernels.weights import Matrix, SideBySide
 
 _SLICE_ELEMENTS = 1 << 21
+_REORDERED_ROWS = 4096  # at a time
 
 
-class Weights:
-    """Gives a model its shard of each tensor that it asks for.
+class _Part(NamedTuple):
+    """One named matrix among several that are fused."""
 
-    With no source they are random, and quantised as `dummy_codings` says. `WeightTally` answers the same calls.
+    format: Format | None
+    height: int
+    slices: Iterator[Rows]
+
+
+class WeightLoader:
+    """`Weights` from a checkpoint. It keeps no tensor, only the count of their bytes and the names still unread.
+
+    With no source they are random, and quantised as `dummy_codings` says.
     """
 
     def __init__(
@@ -43,42 +53,52 @@ class Weights:
         self.backend = backend
         self.shard = shard
         self.nbytes = 0
-        self.key_gains: dict[str, Tensor] = {}  # of the last layer of each kind that owns a cache
         self._source = source
         self._random = RandomSource(0 if source else _SLICE_ELEMENTS, backend.device)
         self._dummy_codings = dummy_codings
         self._format = _format(rounding(quantization))
         self._table_format = _format(rounding(quantization, table=True))
-        self._gain_offset = 1 if source is None else 0 if source.whole_gains else FAMILIES[spec.family].gain_offset
+        self._gain_offset = _gain_offset(source, spec)
         self._unread = dict(source.shapes) if source else {}
         # A fine-tune may have resized the table and not its config.
         self.vocab_size = self._unread.get(EMBEDDING, (spec.vocab_size,))[0]
         total = (sum(map(math.prod, self._unread.values())) or spec.matrix_parameters) // shard.ranks
-        style = {"unit": "", "unit_scale": True, "mininterval": 0.5, "delay": 0.5}
-        self._progress = tqdm(total=total, desc="Loading weights", disable=shard.rank > 0, **style)  # type: ignore[call-overload]
+        self._progress = tqdm(
+            total=total,
+            desc="Loading weights",
+            disable=shard.rank > 0,
+            unit="",
+            unit_scale=True,
+            mininterval=0.5,
+            delay=0.5,
+        )
 
     def matrix(
-        self, parts: dict[str, int], inputs: int, output_unit: int = 0, input_unit: int = 0, exact: bool = False
+        self, parts: dict[str, int], inputs: int, *, output_unit: int = 0, input_unit: int = 0, exact: bool = False
     ) -> Matrix | SideBySide:
-        """Named matrices of the given heights, stacked. An `exact` one is too small and sensitive to quantise."""
-        columns, form = self.shard.span(inputs, input_unit), None if exact else self._format
-        pieces = []
+        columns = self.shard.part(inputs, input_unit)
+        form = None if exact else self._format
+        opened = []
         for name, outputs in parts.items():
-            rows = self.shard.span(outputs, output_unit)
+            rows = self.shard.part(outputs, output_unit)
             slices = self._slices(name, (outputs, inputs), [rows], columns, form)
-            first = next(slices)
-            pieces.append((getattr(first, "format", None), len(rows), itertools.chain([first], slices)))
+            first = next(slices)  # only a slice shows which format it will be held in
+            held_as = first.format if isinstance(first, Quantised) else None
+            opened.append(_Part(format=held_as, height=len(rows), slices=itertools.chain([first], slices)))
         matrices = []
-        for _, group in itertools.groupby(pieces, key=lambda piece: piece[0]):  # a file may mix formats
-            _, heights, runs = zip(*group, strict=True)
-            matrices.append(self._counted(self.backend.matrix(sum(heights), len(columns), itertools.chain(*runs))))
+        for _, group in itertools.groupby(opened, key=lambda part: part.format):  # a file may mix formats
+            alike = list(group)
+            height = sum(part.height for part in alike)
+            slices = itertools.chain.from_iterable(part.slices for part in alike)
+            matrices.append(self._counted(self.backend.matrix(height, len(columns), slices)))
         return matrices[0] if len(matrices) == 1 else SideBySide(matrices, self.backend.plain)
 
-    def stack(
-        self, name: str, shape: tuple[int, int, int], rows: Sequence[range] = (), columns: range | None = None
+    def expert_matrices(
+        self, name: str, shape: tuple[int, int, int], *, rows: Sequence[range] = (), columns: range | None = None
     ) -> Matrix:
-        """Matrices one above another, for `Matrix.grouped`."""
-        rows, columns = rows or [range(shape[0] * shape[1])], columns or range(shape[2])
+        count, height, width = shape
+        rows = rows or [range(count * height)]
+        columns = columns or range(width)
         slices = self._slices(name, shape, rows, columns, self._format)
         return self._counted(self.backend.matrix(sum(map(len, rows)), len(columns), slices))
 
@@ -91,8 +111,12 @@ class Weights:
             self.discard(HEAD)
         return embedding, embedding if tied else self._table(HEAD, self.vocab_size, width)
 
+    def reordered(self, table: Matrix, order: Tensor, shape: tuple[int, int]) -> Matrix:
+        rows, width = shape
+        return self._counted(self.backend.matrix(rows, width, map(table.rows, order.split(_REORDERED_ROWS))))
+
     def lookup(self, name: str, rows: int, width: int) -> Callable[[Tensor], Tensor]:
-        """A table that is only ever indexed. A CPU leaves it in its file."""
+        """A CPU leaves the table in its file."""
         if not profile_of(self.backend.device.type).is_host:
             return self._table(name, rows, width).rows
         self._claim(name, (rows, width))
@@ -101,13 +125,15 @@ class Weights:
         return functools.partial(self.backend.plain, lambda ids: read(ids).to(self.backend.activation_dtype))
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        """A small one, whole and in float32."""
         self.nbytes += 4 * math.prod(shape)
         return self._on_host(name, shape).to(self.backend.device)
 
     def vector(self, parts: dict[str, int], unit: int = 0) -> Tensor:
-        spans = {name: self.shard.span(size, unit) for name, size in parts.items()}
-        return torch.cat([self.tensor(name, parts[name])[span.start : span.stop] for name, span in spans.items()])
+        pieces = []
+        for name, size in parts.items():
+            own = self.shard.part(size, unit)
+            pieces.append(self.tensor(name, size)[own.start : own.stop])
+        return torch.cat(pieces)
 
     def gain(self, norm: str, width: int) -> Tensor:
         return self.tensor(f"{norm}.weight", width) + self._gain_offset
@@ -116,17 +142,14 @@ class Weights:
         return float(self._on_host(name, (1,))) if self._source else 1.0
 
     def rounded(self, constant: float) -> float:
-        """Gemma was trained with its scales rounded to the weights' type."""
         return torch.tensor(constant, dtype=self.backend.dtype).item()
-
-    def stacked(self, vectors: list[Tensor]) -> Tensor:
-        return torch.stack(vectors)
 
     def discard(self, *prefixes: str) -> None:
         for name in [name for name in self._unread if name.startswith(prefixes)]:
             self._progress.update(math.prod(self._unread.pop(name)) // self.shard.ranks)
 
     def finish(self) -> None:
+        """Call once the model is built. It refuses a checkpoint with tensors that the model never asked for."""
         self._progress.close()
         self._random.release()
         if self._unread:
@@ -140,7 +163,7 @@ class Weights:
         return matrix
 
     def _table(self, name: str, rows: int, width: int) -> Matrix:
-        own = self.shard.span(rows, 1)
+        own = self.shard.part(rows, 1)
         slices = self._slices(name, (rows, width), [own], range(width), self._table_format)
         return self.shard.whole_table(self._counted(self.backend.matrix(len(own), width, slices)), rows)
 
@@ -148,8 +171,8 @@ class Weights:
         assert self._source
         read = self._source.read
         return self._unread[HEAD] == self._unread.get(EMBEDDING) == (self.vocab_size, width) and all(
-            torch.equal(dense(read(HEAD, *span)).float(), dense(read(EMBEDDING, *span)).float())
-            for span in _spans(range(self.vocab_size), width)
+            torch.equal(dense(read(HEAD, start, stop)).float(), dense(read(EMBEDDING, start, stop)).float())
+            for start, stop in _slice_bounds(range(self.vocab_size), width)
         )
 
     def _claim(self, name: str, shape: tuple[int, ...]) -> None:
@@ -168,11 +191,10 @@ class Weights:
         self, name: str, shape: tuple[int, ...], rows: Sequence[range], columns: range, form: Format | None
     ) -> Iterator[Rows]:
         self._claim(name, shape)
-        for start, stop in (span for run in rows for span in _spans(run, shape[-1])):
+        for start, stop in (bounds for run in rows for bounds in _slice_bounds(run, shape[-1])):
             piece = self._source.read(name, start, stop) if self._source else self._dummy(name, stop - start, shape[-1])
             if len(columns) < shape[-1]:
-                ends = columns.start, columns.stop
-                piece = piece.columns(*ends) if isinstance(piece, Quantised) else piece[:, slice(*ends)]
+                piece = _cut(piece, columns)
             if isinstance(piece, Quantised):
                 yield piece.dequantised() if self.backend.dtype == torch.float32 and not self._format else piece
             else:
@@ -185,10 +207,22 @@ class Weights:
         return self._random.values((rows, width))
 
 
+def _gain_offset(source: TensorSource | None, spec: ModelSpec) -> float:
+    if source is None:
+        return 1.0  # random gains are then near one
+    return 0.0 if source.whole_gains else FAMILIES[spec.family].gain_offset
+
+
+def _cut(rows: Rows, columns: range) -> Rows:
+    if isinstance(rows, Quantised):
+        return rows.columns(columns.start, columns.stop)
+    return rows[:, columns.start : columns.stop]
+
+
 def _format(coding: Coding | None) -> Format | None:
     return format_of(coding) if coding else None
 
 
-def _spans(rows: range, width: int) -> list[tuple[int, int]]:
+def _slice_bounds(rows: range, width: int) -> list[tuple[int, int]]:
     step = max(1, _SLICE_ELEMENTS // width)
     return [(start, min(start + step, rows.stop)) for start in rows[::step]]

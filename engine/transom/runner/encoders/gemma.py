@@ -1,15 +1,11 @@
-"""transformers' vision towers and projectors, without their text models. Parts keep transformers' names."""
+"""Gemma's vision towers and projectors, as transformers builds them, without their text models."""
 
 from typing import Any
 
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 
-
-class Encoder(nn.Module):
-    """From one image's pixels, channels last, and its patches' positions, to `[tokens, text hidden size]`."""
-
-    renamed: tuple[tuple[str, str], ...] = ()  # prefixes as publishers save them, and as they are here
+from transom.runner.encoders.encoder import Encoder
 
 
 class Gemma3Encoder(Encoder):
@@ -56,10 +52,3 @@ class Gemma4UnifiedEncoder(Encoder):
     def forward(self, pixels: Tensor, positions: Tensor) -> Tensor:
         rows: Tensor = self.embed_vision(pixels[None], positions[None], return_dict=True).pooler_output[0]
         return rows
-
-
-ENCODERS: dict[str, type[Encoder]] = {
-    "gemma3": Gemma3Encoder,
-    "gemma4": Gemma4Encoder,
-    "gemma4_unified": Gemma4UnifiedEncoder,
-}
