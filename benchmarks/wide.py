@@ -98,15 +98,15 @@ def run(llm: LLM, case: Case, multiply_adds: float, weight_bytes: int) -> str:
     cancel(llm, case)
 
     screened = case.decoding.logprobs is None and (case.decoding.top_k or not case.decoding.temperature)
-    read = spec.block_parameters * weight_bytes + spec.table_parameters * (1 if screened else weight_bytes)
+    read = spec.active_layer_parameters * weight_bytes + spec.table_parameters * (1 if screened else weight_bytes)
     cache_bytes, products = attention_work(spec, case.context, itemsize)
     decode_bound = max(
         (read + case.streams * cache_bytes) / bytes_per_second,
-        case.streams * (spec.block_parameters + spec.table_parameters + products) / multiply_adds,
+        case.streams * (spec.active_layer_parameters + spec.table_parameters + products) / multiply_adds,
     )
     owners = tuple(layer for layer in spec.layers if not layer.shares_cache)
     whole = replace(spec, layers=owners[:-1])  # the last one only writes its keys and values
-    per_token = whole.block_parameters + attention_work(whole, case.context // 2, itemsize)[1]
+    per_token = whole.active_layer_parameters + attention_work(whole, case.context // 2, itemsize)[1]
     shares = prompt_rate * per_token / multiply_adds, decode_bound / step
     return f"{prompt_rate:.0f} | {shares[0]:.0%} | {case.streams / step:.1f} | {shares[1]:.0%}"
 

@@ -55,7 +55,7 @@ class TimedModel:
         """The rate at which a step would only read the weights and the cache that it needs, as fast as a copy."""
         spec, context = self._spec, self._lengths.prompt + self._lengths.timed // 2
         cache = sum(min(context, layer.window or context) * layer.kv.token_elements(2) for layer in spec.layers)
-        elements = spec.block_parameters + spec.table_parameters + streams * cache
+        elements = spec.active_layer_parameters + spec.table_parameters + streams * cache
         return streams * copy_bandwidth(self._device) / (2 * elements)
 
 

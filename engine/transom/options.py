@@ -79,6 +79,8 @@ class Options:
 
 @dataclass
 class EngineOptions(Options):
+    """How to load and run one model."""
+
     revision: str | None = option(None, "branch, tag or commit of a hub model")
     chat_template: str | None = option(None, "a Jinja file to use in place of the model's template")
     default_chat_template_kwargs: dict[str, Any] | None = option(None, "template variables, as JSON", json_object)

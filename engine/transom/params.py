@@ -30,7 +30,10 @@ _RANGES: dict[str, tuple[float, float]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """`None` takes the checkpoint's default; for `max_tokens`, all the room that the prompt leaves."""
+    """How to generate for one request, checked when it is made.
+
+    `None` takes the checkpoint's default; for `max_tokens`, all the room that the prompt leaves.
+    """
 
     n: int = 1
     max_tokens: int | None = None

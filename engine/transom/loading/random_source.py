@@ -13,6 +13,8 @@ _SPREAD = 0.02
 
 
 class RandomSource:
+    """Gives the same random values for every tensor of a shape, so that a large model loads at once."""
+
     def __init__(self, elements: int, device: torch.device) -> None:
         self._noise = (torch.randn(elements, generator=torch.Generator().manual_seed(0)) * _SPREAD).to(device)
         self._quantised: dict[tuple[Format, int, int], Quantised] = {}

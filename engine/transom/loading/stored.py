@@ -62,6 +62,8 @@ class Extent:
 
 @dataclass(frozen=True)
 class Stored:
+    """A tensor that is read a few rows at a time. Each rearrangement gives a new one, and reads nothing."""
+
     shape: tuple[int, ...]
     take: Callable[[Tensor], Rows]  # from row numbers: a vector's rows are its elements, and a stack is one tall matrix
     format: Format | None = None  # where `take` gives `Quantised`
@@ -84,14 +86,15 @@ class Stored:
 
     def unbind(self) -> list["Stored"]:
         """The matrices of a stack."""
-        count, height = self.shape[0], self.shape[1]
+        count, height = self.shape[:2]
         one = dataclasses.replace(self, shape=self.shape[1:])
         return [one.reordered(torch.tensor(index * height).add) for index in range(count)]
 
 
 def interleaved(positions: Tensor, period: int) -> Tensor:
     """Where positions lie once the two halves of each period are shuffled into each other."""
-    within, half = positions % period, period // 2
+    within = positions % period
+    half = period // 2
     return positions - within + 2 * (within % half) + within // half
 
 
@@ -126,7 +129,7 @@ def _joined(pieces: list[Rows]) -> Rows:
 
 @dataclass
 class StoredSource:
-    """A `TensorSource`."""
+    """The `TensorSource` that every file format gives: its tensors by name, still unread."""
 
     text: dict[str, Stored]
     whole_gains: bool

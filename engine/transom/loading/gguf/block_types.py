@@ -37,8 +37,9 @@ def mxfp4_scales(exponents: Tensor) -> Tensor:
 
 def bit_fields(packed: Array, bits: int, run: int) -> Array:
     """Split each row's bytes. Each `run` of them gives all its lowest fields first, then all the next."""
-    flat, unit = np.ascontiguousarray(packed).reshape(-1), f"V{run}"
+    flat = np.ascontiguousarray(packed).reshape(-1)
     # Whole runs move as single items: numpy is slow over short inner axes.
+    unit = f"V{run}"
     fields = np.empty((len(flat) // run, 8 // bits), unit)
     for index in range(8 // bits):
         fields[:, index] = (flat >> index * bits & (1 << bits) - 1).view(unit)
@@ -56,12 +57,15 @@ def centred(codes: Array, bits: int) -> Array:
 
 @dataclass(frozen=True)
 class BlockType:
+    """One of GGUF's quantised types, and how its bytes unpack."""
+
     format: Format
     layout: dict[str, int]  # the bytes of each field of a block, in order
     split: Callable[..., tuple[Array, ...]]  # from the fields that are no scale, to codes and any steps
 
     def unpack(self, rows: Tensor) -> Quantised:
-        sizes, per_row = list(self.layout.values()), rows.shape[1] // sum(self.layout.values())
+        sizes = list(self.layout.values())
+        per_row = rows.shape[1] // sum(sizes)
         blocks = rows.numpy().reshape(-1, sum(sizes))
         fields = dict(zip(self.layout, np.split(blocks, np.cumsum(sizes)[:-1], axis=1), strict=True))
 
@@ -71,13 +75,15 @@ class BlockType:
         def halves(name: str) -> Tensor | None:
             return by_row(fields.pop(name).view(np.float16)) if name in fields else None
 
-        scales, offsets = halves("scale"), halves("offset")
+        scales = halves("scale")
+        offsets = halves("offset")
         if scales is None:
             scales = mxfp4_scales(by_row(fields.pop("exponent")))
         if (minimums := halves("minimum")) is not None:
             offsets = -minimums
-        codes, *steps = map(by_row, self.split(**fields))
-        return Quantised(self.format, codes, scales, offsets, *(part.view(torch.int8) for part in steps))
+        codes, *all_steps = map(by_row, self.split(**fields))
+        steps = {name: part.view(torch.int8) for name, part in zip(("steps", "offset_steps"), all_steps, strict=False)}
+        return Quantised(self.format, codes, scales, offsets=offsets, **steps)
 
 
 def _five_bits(high: Array, low: Array) -> Array:
@@ -87,8 +93,10 @@ def _five_bits(high: Array, low: Array) -> Array:
 
 def _six_bit_pairs(packed: Array) -> tuple[Array, Array]:
     """Eight steps and eight offset steps. The last four of each keep their top bits above the first four."""
-    firsts, nibbles = np.ascontiguousarray(packed[:, :8]), bit_fields(packed[:, 8:], 4, 4)
-    early, late = firsts & 63, _joined(nibbles, firsts >> 6, 4)
+    firsts = np.ascontiguousarray(packed[:, :8])
+    nibbles = bit_fields(packed[:, 8:], 4, 4)
+    early = firsts & 63
+    late = _joined(nibbles, firsts >> 6, 4)
     return np.hstack([early[:, :4], late[:, :4]]), np.hstack([early[:, 4:], late[:, 4:]])
 
 

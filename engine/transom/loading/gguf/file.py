@@ -13,7 +13,8 @@ from transom.errors import StartupError
 from transom.loading.files import damaged, gguf_parts
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_STRING, _ARRAY = 8, 9
+_STRING = 8
+_ARRAY = 9
 
 
 class GgufTensor(NamedTuple):
@@ -29,6 +30,8 @@ class GgufTensor(NamedTuple):
 
 
 class _Cursor:
+    """Reads a header's values one after another."""
+
     def __init__(self, data: mmap.mmap) -> None:
         self._data = data
         self.offset = 0
@@ -51,11 +54,9 @@ class _Cursor:
         if kind != _ARRAY:
             return self.unpack(_SCALARS[kind])[0]
         kind, count = self.unpack("IQ")
-        return (
-            list(self.unpack(f"{count}{_SCALARS[kind]}"))
-            if kind in _SCALARS
-            else [self.value(kind) for _ in range(count)]
-        )
+        if kind in _SCALARS:
+            return list(self.unpack(f"{count}{_SCALARS[kind]}"))
+        return [self.value(kind) for _ in range(count)]
 
 
 class GgufFile:
@@ -105,17 +106,21 @@ def _read_header(path: Path, cursor: _Cursor) -> tuple[dict[str, Any], dict[str,
     magic, version, tensor_count, key_count = cursor.unpack("4sIQQ")
     if magic != b"GGUF" or version not in (2, 3):
         raise StartupError(f"{path} is not a GGUF file; give a GGUF file or a checkpoint's whole folder.")
-    metadata = {cursor.string(): cursor.value(*cursor.unpack("I")) for _ in range(key_count)}
+    metadata = {cursor.string(): cursor.value(cursor.unpack("I")[0]) for _ in range(key_count)}
     tensors = {}
     for _ in range(tensor_count):
         name = cursor.string()
-        *dimensions, kind, offset = cursor.unpack(f"{cursor.unpack('I')[0]}QIQ")
+        (axes,) = cursor.unpack("I")
+        dimensions = cursor.unpack(f"{axes}Q")  # innermost first
+        kind, offset = cursor.unpack("IQ")
         if kind not in gguf.GGML_QUANT_SIZES:
             raise unsupported_type(path, f"type {kind}")
         block, block_bytes = gguf.GGML_QUANT_SIZES[kind]
         if dimensions[0] % block:
             raise damaged(path)
         row_bytes = dimensions[0] // block * block_bytes
-        tensors[name] = GgufTensor(tuple(dimensions[::-1]), gguf.GGMLQuantizationType(kind), path, offset, row_bytes)
+        tensors[name] = GgufTensor(
+            shape=dimensions[::-1], type=gguf.GGMLQuantizationType(kind), path=path, offset=offset, row_bytes=row_bytes
+        )
     start = cursor.offset + -cursor.offset % metadata.get("general.alignment", 32)
     return metadata, {name: tensor._replace(offset=start + tensor.offset) for name, tensor in tensors.items()}

@@ -53,7 +53,8 @@ def _mxfp4(name: str, blocks: Extent, exponents: Extent) -> Stored:
 
 def _scaled(name: str, parts: dict[str, Extent], quantisation: Quantisation) -> Stored:
     packed = "_packed" in parts
-    codes, scales = parts["_packed" if packed else ""], parts.get("_scale") or parts["_scale_inv"]
+    codes = parts["_packed" if packed else ""]
+    scales = parts.get("_scale") or parts["_scale_inv"]
     if len(codes.shape) == 3 and scales.shape[:1] == codes.shape[:1]:
         each = {
             suffix: [part] * codes.shape[0] if suffix == "_shape" else part.unbind() for suffix, part in parts.items()
@@ -64,19 +65,24 @@ def _scaled(name: str, parts: dict[str, Extent], quantisation: Quantisation) -> 
         return stacked(experts, (len(experts), *experts[0].shape))
     if len(codes.shape) != 2 or scales.dtype not in _FLOATS or (packed and codes.dtype != torch.int32):
         raise _unreadable(name, "is quantised in an unknown layout")
-    height, (width, bits) = codes.shape[0], _width_and_bits(name, parts, quantisation)
+    height = codes.shape[0]
+    width, bits = _width_and_bits(name, parts, quantisation)
     tile_rows, block = _tile(name, (height, width), scales, quantisation)
     grid = dataclasses.replace(scales, shape=(ceil_div(height, tile_rows), ceil_div(width, block)))
     # Float codes are symmetric, though some savers write their zeros out.
     floating = codes.dtype.is_floating_point
     zeros = None if floating else parts.get("_zero_point")
-    # A zero point times its scale is exact only in float32.
     form = Format(
-        bits, block if block < width else 0, torch.float32 if zeros else grid.dtype, 0, bool(zeros), (), floating
+        bits=bits,
+        block=block if block < width else 0,
+        scale_dtype=torch.float32 if zeros else grid.dtype,  # a zero point times its scale is exact only in float32
+        offsets=zeros is not None,
+        floating=floating,
     )
 
     def take(rows: Tensor) -> Quantised:
-        levels, row_scales = codes.take(rows), grid.take(rows // tile_rows).to(form.scale_dtype)
+        levels = codes.take(rows)
+        row_scales = grid.take(rows // tile_rows).to(form.scale_dtype)
         if packed:
             levels = _unsigned(levels, bits)[:, :width]
         if zeros is None:
@@ -109,7 +115,7 @@ def _tile(name: str, shape: tuple[int, int], scales: Extent, quantisation: Quant
 
 
 def _zero_points(zeros: Extent, grid: tuple[int, ...], rows: Tensor, bits: int) -> Tensor:
-    """Counted from the lowest code. Packed ones run down the rows, several to a word."""
+    """These rows' zero points, counted from the lowest code. Packed ones run down the rows, several to a word."""
     if zeros.dtype != torch.int32:
         return dataclasses.replace(zeros, shape=grid).take(rows).int() + (1 << bits - 1)
     per_word = 32 // bits

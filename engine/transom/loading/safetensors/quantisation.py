@@ -30,7 +30,7 @@ def quantisation_settings(values: Mapping[str, Any]) -> Config:
 
 
 def read_quantisation(values: Mapping[str, Any]) -> Quantisation:
-    """Raises for a method that cannot be read."""
+    """What a config says of its quantised tensors. A method that cannot be read is refused."""
     settings = quantisation_settings(values)
     if not settings.values:
         return Quantisation()
@@ -52,7 +52,8 @@ def _compressed_tensors(settings: Config) -> Quantisation:
     if (sparsity := settings.table("sparsity_config").get("format", "dense")) != "dense":
         raise _unsupported(f"compressed-tensors' {sparsity} format")
     groups = Config(settings.table("config_groups"))
-    tiles, bits = [], []
+    tiles = []
+    bits = []
     for group in map(Config, map(groups.table, groups.values)):
         weights = Config(group.table("weights"))
         if not weights.values:
