@@ -68,7 +68,8 @@ class Options:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            value, choices = getattr(self, field.name), field.metadata["choices"]
+            value = getattr(self, field.name)
+            choices = field.metadata["choices"]
             try:
                 if choices and value is not None and value not in choices:
                     raise ValueError(f"{value!r} is not one of {', '.join(choices)}")

@@ -101,7 +101,7 @@ def test_old_config_spellings_and_logged_defaults(caplog):
         spec = describe(old)
     assert "head_dim=256" in caplog.text
     assert spec == describe(transformers.Gemma3Config(**old).to_dict())
-    assert [layer.kind for layer in spec.layers].count("global") == 5
+    assert [layer.cache.name for layer in spec.layers].count("global") == 5
     assert spec.matrix_parameters == pytest.approx(3_880_263_168, rel=1e-3)
 
 

@@ -35,7 +35,8 @@ _SAMPLING = {
 
 
 def model_config(file: GgufFile) -> dict[str, Any]:
-    architecture = str(Config(file.metadata).get("general.architecture"))
+    header = Config(file.metadata, subject="The GGUF file")
+    architecture = str(header.get("general.architecture"))
     if architecture == "clip":
         raise StartupError(f"{file.path} is an image projector; give the model's own GGUF file.")
     dialect = gguf_dialect(architecture)
@@ -48,7 +49,7 @@ def model_config(file: GgufFile) -> dict[str, Any]:
         raise StartupError(
             f"{file.path} is a {architecture} model with experts, which is not supported; choose another."
         )
-    config: dict[str, Any] = {key: metadata.count(name) for name, key in _REQUIRED.items()}
+    config: dict[str, Any] = {key: header.count(f"{architecture}.{name}") for name, key in _REQUIRED.items()}
     config |= {key: own[name] for name, key in {**_OPTIONAL, **dialect.config_keys}.items() if name in own}
     config |= {
         "model_type": architecture,
