@@ -59,7 +59,7 @@ class TimedModel:
         spec = self._spec
         context = self._lengths.prompt + self._lengths.timed // 2
         cache = sum(min(context, layer.window or context) * layer.kv.token_elements(2) for layer in spec.layers)
-        elements = spec.block_parameters + spec.table_parameters + streams * cache
+        elements = spec.active_layer_parameters + spec.table_parameters + streams * cache
         return streams * copy_bandwidth(self._device) / (2 * elements)
 
 
