@@ -107,6 +107,14 @@ def test_the_family_in_the_docs(load, tmp_path, monkeypatch):
     assert worst_error(model, load(tiny.save(model, tmp_path)).generate(random_prompt(40), scored(5))[0]) < TOLERANCE
 
 
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_in_the_default_precision_a_batch_changes_no_bit(load, tiny_folder, family):
+    llm = load(tiny_folder(family), dtype="auto", enable_prefix_caching=False)
+    prompts = [random_prompt(length, seed=length) for length in (3, 30, 70, 17, 45)]
+    together = [result.outputs for result in llm.generate(prompts, scored(10))]
+    assert together == [llm.generate(prompt, scored(10))[0].outputs for prompt in prompts]
+
+
 def test_preemption_changes_no_answer(load, tiny_folder):
     prompts = [random_prompt(20 + 9 * index, seed=index) for index in range(8)]
     params = scored(90, repetition_penalty=1.2, frequency_penalty=0.3)

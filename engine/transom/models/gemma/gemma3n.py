@@ -93,8 +93,8 @@ class Gemma3nLayer:
         streams = spec.streams
         self._router_gain = weights.gain(f"{name}.altup.router_norm", hidden) / hidden
         self._router = Linear(weights, {f"{name}.altup.modality_router": streams}, hidden, exact=True)
-        self._prediction = weights.tensor(f"{name}.altup.prediction_coefs.weight", streams**2, streams).T
-        self._correction = weights.tensor(f"{name}.altup.correction_coefs.weight", streams, streams).T
+        self._prediction = weights.tensor(f"{name}.altup.prediction_coefs.weight", streams**2, streams)
+        self._correction = weights.tensor(f"{name}.altup.correction_coefs.weight", streams, streams)
         self._output_scale = weights.tensor(f"{name}.altup.correct_output_scale", hidden)
         if not spec.scales_output:  # it is saved all the same
             self._output_scale.fill_(1)
@@ -121,12 +121,12 @@ class Gemma3nLayer:
         return corrected  # [streams, kept rows, hidden]
 
     def _predict(self, streams: Tensor, routes: Tensor) -> Tensor:
-        mixing = (routes.float().tanh() @ self._prediction).unflatten(1, (len(streams), -1))  # [rows, to, from]
+        mixing = _coefficients(routes, self._prediction).unflatten(1, (len(streams), -1))  # [rows, to, from]
         mixed = mixing.to(streams.dtype).bmm(streams.transpose(0, 1))  # [rows, streams, hidden]
         return streams.add(mixed.transpose(0, 1)).contiguous()
 
     def _correct(self, predicted: Tensor, active: Tensor, routes: Tensor) -> Tensor:
-        shares = (routes.float().tanh() @ self._correction + 1).T.to(active.dtype)  # [streams, rows]
+        shares = (_coefficients(routes, self._correction) + 1).T.to(active.dtype)  # [streams, rows]
         return (predicted + shares[:, :, None] * (active - predicted[0])).contiguous()
 
 
@@ -150,6 +150,11 @@ class _SparseMLP(GatedMLP):
     def _row_means(self, values: Callable[[], Tensor]) -> Tensor:
         """Means over the whole width, of which each rank has a part."""
         return self._shard.sum(self._ops.plain(lambda: values().sum(dim=1, keepdim=True) / self._width))
+
+
+def _coefficients(routes: Tensor, weight: Tensor) -> Tensor:
+    """`tanh(routes) @ weight.T`, spelled out because torch's product rounds a row differently in different batches."""
+    return (routes.float().tanh()[:, None, :] * weight).sum(dim=2)  # [rows, outputs]
 
 
 def _levelled(first: Tensor, others: list[Tensor]) -> Tensor:
