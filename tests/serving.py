@@ -29,7 +29,9 @@ def wait_for(condition, seconds=30):
 class Server:
     def __init__(self, process, log_file):
         self.process, self._log_file = process, log_file
-        started = wait_for(lambda: re.search(r"Serving on (\S+)\n", self.log) or process.poll() is not None, 280)
+        started = wait_for(
+            lambda: re.search(r'Serving on (http\S+?)("}|)\n', self.log) or process.poll() is not None, 280
+        )
         assert process.poll() is None, self.log
         self.url = started.group(1)
         self.port = int(self.url.rpartition(":")[2])

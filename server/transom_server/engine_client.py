@@ -9,13 +9,13 @@ from typing import Self
 from transom.errors import StartupError, TransomError
 from transom.loading.checkpoint import Checkpoint
 from transom.options import EngineOptions
-from transom.protocol.events import Event
+from transom.protocol.events import Event, Move
 from transom.protocol.request import Request, Spellings
 from transom.protocol.status import EngineInfo, EngineStats
 from transom.protocol.wire import HEADER, HEARTBEAT_SECONDS, Commands, Update, frame
 from transom.system.children import start_child, stop_child
 
-Listener = Callable[[Event | None], None]  # None says that the engine is gone
+Listener = Callable[[Move | Event | None], None]  # None says that the engine is gone
 
 
 class EngineDownError(TransomError):
@@ -27,6 +27,7 @@ class EngineClient:
 
     def __init__(self, timeout: float) -> None:
         self.stats = EngineStats()
+        self.held_pages: dict[int, int] = {}  # by request, a moment ago
         self.failure: str | None = None
         self._timeout = timeout
         self._listeners: dict[int, Listener] = {}
@@ -34,6 +35,7 @@ class EngineClient:
         self._submitted = 0
         self._received = 0
         self._silent_ticks = 0
+        self._stepped = asyncio.Event()
         self.process, self._socket = start_child("transom.engine.process")
 
     def __enter__(self) -> Self:
@@ -47,6 +49,11 @@ class EngineClient:
     def waiting(self) -> int:
         """Those in the engine's queue, and those still on their way to it."""
         return self.stats.waiting + self._submitted - self._received
+
+    @property
+    def silent_seconds(self) -> float:
+        """How long it has neither advanced nor said that it is idle."""
+        return self._silent_ticks * HEARTBEAT_SECONDS
 
     def load(self, checkpoint: Checkpoint, options: EngineOptions) -> None:
         self._socket.sendall(frame((checkpoint, options)))
@@ -87,12 +94,19 @@ class EngineClient:
         if self._listeners.pop(request_id, None):
             self._next_commands().cancel.append(request_id)
 
+    async def end_of_step(self) -> None:
+        """Return once the step under way has been reported, or the engine has failed."""
+        if not self.failure:
+            self._stepped.clear()
+            await self._stepped.wait()
+
     def return_freed_memory(self) -> None:
         self._next_commands().return_freed_memory = True
 
     def fail(self, reason: str) -> None:
         self.failure = self.failure or reason
         self.stats = self.stats.totals()
+        self._stepped.set()
         listeners = self._listeners
         self._listeners = {}
         for listener in listeners.values():
@@ -128,7 +142,7 @@ class EngineClient:
 
     async def _watch(self) -> None:
         """Silence is counted in ticks, not read off a clock, so time in which this process was stopped is none."""
-        while self._silent_ticks * HEARTBEAT_SECONDS <= self._timeout:
+        while self.silent_seconds <= self._timeout:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             self._silent_ticks += 1
         self.fail(f"The engine made no progress for {self._timeout} seconds.")
@@ -137,6 +151,12 @@ class EngineClient:
     def _dispatch(self, update: Update) -> None:
         self.stats = update.stats
         self._received = update.received
+        self._stepped.set()
+        if update.held_pages is not None:
+            self.held_pages = update.held_pages
+        for move in update.moves:
+            if listener := self._listeners.get(move.request_id):
+                listener(move)
         for event in update.events:
             find = self._listeners.pop if event.finish_reason else self._listeners.get
             if listener := find(event.request_id, None):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from transom.frontend.claims import Claim
 from transom_server.generation import Generation
+from transom_server.record import Record
 
 
 @dataclass
@@ -11,6 +12,7 @@ class Exchange:
     """All that a request holds. The gate stops it however the request ends, so no route has to."""
 
     claim: Claim
+    record: Record
     body: bytes = b""
     parsed_bytes: int = 0  # what the body takes as objects
     generation: Generation | None = None

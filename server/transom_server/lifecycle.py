@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import signal
 import socket
@@ -13,7 +14,9 @@ import uvicorn
 from transom_server.api.app import create_app
 from transom_server.api.connection import LimitedConnection
 from transom_server.engine_client import EngineDownError
-from transom_server.service import SHUTTING_DOWN, Service
+from transom_server.reasons import SHUTTING_DOWN
+from transom_server.service import Service
+from transom_server.throughput import log_throughput
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +38,7 @@ async def run(service: Service, listener: socket.socket, backlog: int) -> None:
     server = _Server(
         uvicorn.Config(
             app,
-            http=LimitedConnection,
+            http=functools.partial(LimitedConnection, service.journal),  # type: ignore[arg-type]
             ws="none",
             lifespan="off",
             log_config=None,
@@ -62,10 +65,12 @@ async def run(service: Service, listener: socket.socket, backlog: int) -> None:
     receiving = await engine.connect()
     receiving.add_done_callback(lambda _: stop.set())
     serving = asyncio.create_task(server.serve([listener]))
+    reporting = asyncio.create_task(log_throughput(service))
     host, port = listener.getsockname()[:2]
     logger.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
 
     await stop.wait()
+    reporting.cancel()
     failure = engine.failure
     engine.fail(SHUTTING_DOWN)
     await asyncio.sleep(_LAST_WORDS_SECONDS if failure else 0.1)
@@ -73,6 +78,8 @@ async def run(service: Service, listener: socket.socket, backlog: int) -> None:
         connection.transport.abort()
     server.should_exit = True
     await serving
+    if service.tracing:
+        service.tracing.close()
     if failure:
         raise EngineDownError(failure)
     if receiving.done():

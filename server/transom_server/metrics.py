@@ -2,9 +2,19 @@
 
 import copy
 import functools
+import platform
+import time
 from collections.abc import Iterator, Mapping
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    Info,
+    ProcessCollector,
+    disable_created_metrics,
+)
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -13,6 +23,9 @@ from transom.frontend.reply import Reply
 from transom.frontend.sandbox.worker import Worker
 from transom.protocol.status import EngineInfo
 from transom_server.engine_client import EngineClient
+from transom_server.reasons import REFUSALS
+from transom_server.record import GENERATING_ROUTES
+from transom_server.version import installed_version
 
 _OUTCOMES = ("stop", "length", "aborted", "rejected", "error")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.07, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
@@ -67,6 +80,13 @@ class Metrics(Collector):
             ProcessCollector(f"transom_{name}", pid=functools.partial(getattr, worker, "pid"), registry=registry)
         held = Gauge("transom_request_held_bytes", "Memory that requests hold outside the cache", registry=registry)
         held.set_function(lambda: memory.held)
+        Gauge("transom_start_time_seconds", "When the server began to serve", registry=registry).set(time.time())
+        build = {
+            "version": installed_version(),
+            "python": platform.python_version(),
+            "torch": installed_version("torch"),
+        }
+        Info("transom_build", "The versions that are running", registry=registry).info(build)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"transom_{name}", meaning, labels, registry=registry)
@@ -78,6 +98,10 @@ class Metrics(Collector):
         self._requests = counter("requests", "Generation requests that have ended", "outcome")
         for outcome in _OUTCOMES:
             self._requests.labels(outcome)
+        self._refusals = counter("refusals", "Requests that were turned away", "route", "reason")
+        for route in GENERATING_ROUTES:  # from zero, or a rate would miss the first
+            for reason in REFUSALS:
+                self._refusals.labels(route, reason)
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, each prompt counted once")
         self.cached_tokens = counter("cached_tokens", "Prompt tokens that were read from the cache")
         self.generated_tokens = counter("generated_tokens", "Tokens generated")
@@ -108,6 +132,9 @@ class Metrics(Collector):
     def count_request(self, outcome: str) -> None:
         self._requests.labels(outcome).inc()
 
+    def count_refusal(self, route: str, reason: str) -> None:
+        self._refusals.labels(route, reason).inc()
+
     def collect(self) -> Iterator[Metric]:
         families = {family.name: family for family in self._registry.collect()}
         yield from families.values()
@@ -123,7 +150,13 @@ class Metrics(Collector):
             yield renamed
 
 
+def total_of(counter: Counter) -> float:
+    return sum(sample.value for family in counter.collect() for sample in family.samples)
+
+
 class _EngineCollector(Collector):
+    """Reads the engine's latest report at each scrape."""
+
     def __init__(self, engine: EngineClient, info: EngineInfo) -> None:
         self._engine = engine
         self._info = info
@@ -160,10 +193,14 @@ class _EngineCollector(Collector):
             ("kv_usage_ratio", "Used bytes over capacity", used / pages),
             ("model_weight_bytes", "The weights in memory", self._info.weight_bytes),
             ("device_memory_bytes", "GPU memory reserved; 0 on a CPU", stats.device_bytes),
+            ("engine_silent_seconds", "Since the engine last showed progress", self._engine.silent_seconds),
             ("requests_running", "Sequences that are running", stats.running),
             ("requests_waiting", "Sequences that are queued or preempted", self._engine.waiting),
         ):
             yield GaugeMetricFamily(f"transom_{name}", meaning, amount)
+        yield CounterMetricFamily(
+            "transom_computed_prompt_tokens", "Prompt tokens, as steps compute them", stats.computed_prompt_tokens
+        )
         yield CounterMetricFamily("transom_preemptions", "Times that a sequence gave up its pages", stats.preemptions)
         yield CounterMetricFamily("transom_draft_tokens", "Draft tokens checked", stats.drafted)
         yield CounterMetricFamily("transom_accepted_draft_tokens", "Draft tokens that were right", stats.accepted)

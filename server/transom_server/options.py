@@ -4,8 +4,11 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from transom.options import Options, json_object, option, positive, size, switch, words
+
+_LOG_LEVELS = ("debug", "info", "warning", "error", "critical")
 
 
 def _port(text: str) -> int:
@@ -29,6 +32,25 @@ def _origins(text: str) -> tuple[str, ...]:
     return origins
 
 
+def _amount(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise ValueError(f"{text!r} is not a positive number")
+    return float(text)
+
+
+def _log_level(text: str) -> str:
+    if text.lower() not in _LOG_LEVELS:
+        raise ValueError(f"{text!r} is not one of {', '.join(_LOG_LEVELS)}")
+    return text.lower()
+
+
+def _collector_url(text: str) -> str:
+    parts = urlsplit(text)
+    if parts.scheme not in ("http", "https", "grpc") or not parts.hostname or parts.port == 0:
+        raise ValueError("give a URL such as http://localhost:4318 or grpc://localhost:4317")
+    return text
+
+
 @dataclass
 class ServerOptions(Options):
     """What `serve` takes beside the engine's own options."""
@@ -38,21 +60,19 @@ class ServerOptions(Options):
     api_key: str | None = option(None, "require this bearer token", _secret)
     served_model_name: str | None = option(None, "the model's name in the API (default: MODEL)")
     max_num_queued_reqs: int = option(4096, "waiting sequences beyond which new requests get 429", positive)
+    queue_timeout: float | None = option(None, "seconds in the queue after which a request gets 429", _amount)
     max_request_memory_bytes: int = option(768 << 20, "memory that all requests may hold outside the cache", size)
     engine_timeout: int = option(60, "seconds without progress after which the engine counts as hung", positive)
     shutdown_timeout: int = option(25, "seconds that running requests get to finish after SIGTERM", positive)
     allowed_origins: tuple[str, ...] = option((), "web origins whose pages may call the server, or *", _origins)
     vllm_metrics: bool = option(False, "also export metrics under vLLM's names", switch)
+    log_level: str = option("info", f"the least that is logged: {', '.join(_LOG_LEVELS)}", _log_level)
+    log_format: str = option("text", "with json, every line of the log is one object", choices=("text", "json"))
+    otlp_traces_endpoint: str | None = option(None, "send a trace of each request to this OTLP URL", _collector_url)
 
 
 def _counts(text: str) -> tuple[int, ...]:
     return tuple(map(positive, text.split(","))) if isinstance(text, str) else tuple(text)
-
-
-def _amount(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise ValueError(f"{text!r} is not a positive number")
-    return float(text)
 
 
 def _amounts(text: str) -> tuple[float, ...]:

@@ -5,9 +5,9 @@ import functools
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from transom.errors import OverloadedError, RequestError
+from transom.errors import RequestError
 from transom.frontend.chat import Chat
 from transom.frontend.claims import MemoryBudget
 from transom.frontend.grammar_compiler import MOST_WAITING, needs_grammar
@@ -19,14 +19,18 @@ from transom.protocol.status import EngineInfo
 from transom_server.engine_client import EngineClient, EngineDownError
 from transom_server.exchange import Exchange
 from transom_server.generation import Generation
+from transom_server.journal import Journal
 from transom_server.metrics import Metrics
 from transom_server.options import ServerOptions
+from transom_server.reasons import SHUTTING_DOWN, QueueFullError
 from transom_server.reclaiming import Reclaimer
+
+if TYPE_CHECKING:
+    from transom_server.tracing import Tracing
 
 T = TypeVar("T")
 Input = str | Sequence[int] | Chat
 
-SHUTTING_DOWN = "The server is shutting down."
 MAX_CHOICES = 4096  # prompts times n
 _LARGE_BODY_BYTES = 256 << 10
 _RENDERING_COPIES = 4  # of a chat's text: guarded, joined, rendered and finished
@@ -50,6 +54,7 @@ class Service:
         info: EngineInfo,
         encoder: PromptEncoder,
         requests: RequestBuilder,
+        tracing: "Tracing | None" = None,
     ) -> None:
         self.model_name = model_name
         self.options = options
@@ -65,6 +70,8 @@ class Service:
             "image_worker": encoder.images.worker,
         }
         self.metrics = Metrics(model_name, engine, info, self.memory, workers, options.vllm_metrics)
+        self.tracing = tracing
+        self.journal = Journal(model_name, self.metrics, tracing)
         self.draining = False
         self.created = int(time.time())
         # Large texts take turns, so that they use bounded memory and never hold up small ones.
@@ -113,8 +120,7 @@ class Service:
         add_bos: bool = True,
         echoes: int = 0,
     ) -> Generation:
-        """Raises before any work is queued. The reply will hold `echoes` copies of each prompt."""
-        arrived_at = time.monotonic()
+        """Raises before any work is done. The reply will hold `echoes` copies of each prompt."""
         if len(inputs) * params.n > MAX_CHOICES:
             raise RequestError(f"A request may ask for at most {MAX_CHOICES} choices (prompts times n).", "prompt")
         claim = exchange.claim
@@ -135,12 +141,21 @@ class Service:
         if replies is None:
             replies = await asyncio.wrap_future(self._grammar_jobs.submit(build))
         self._check_room()
-        generation = Generation(prompts=prompts, replies=replies, claim=claim, engine=self.engine, metrics=self.metrics)
+        generation = Generation(
+            prompts=prompts,
+            replies=replies,
+            claim=claim,
+            record=exchange.record,
+            engine=self.engine,
+            metrics=self.metrics,
+        )
         exchange.generation = generation
-        generation.start(arrived_at)
+        generation.start()
+        if self.options.queue_timeout:  # no status is sent meanwhile, so that a stream too is refused by one
+            await generation.refuse_unless_started(self.options.queue_timeout)
         return generation
 
     def _check_room(self) -> None:
         self.check_health()
         if self.engine.waiting >= self.options.max_num_queued_reqs:
-            raise OverloadedError("The queue is full; try again shortly.")
+            raise QueueFullError("The queue is full; try again shortly.")

@@ -41,6 +41,7 @@ FAILS = "<unk>"
 
 class ScriptedEngine:
     failure, waiting, stats, process = None, 0, EngineStats(), SimpleNamespace(pid=os.getpid())
+    silent_seconds = 0
 
     def __init__(self, side):
         self.side, self.script, self._listeners = side, FULL, {}

@@ -20,7 +20,7 @@ from transom.engine.verifying import verify
 from transom.errors import INTERNAL_ERROR, StartupError, TransomError, describe_fault
 from transom.loading.checkpoint import Checkpoint
 from transom.options import EngineOptions
-from transom.protocol.events import Event
+from transom.protocol.events import Event, Move
 from transom.protocol.request import Decoding, Generate, Request, Spellings
 from transom.protocol.status import EngineStats
 from transom.runner.results import PendingResults
@@ -28,6 +28,7 @@ from transom.scheduling.budget import Costs, StepSizer
 from transom.scheduling.scheduler import Scheduler
 from transom.scheduling.sequence import SequenceState
 from transom.scheduling.step import Chunk, ChunkResult, Step
+from transom.system.logs import about_request
 
 logger = logging.getLogger(__name__)
 
@@ -64,6 +65,7 @@ class Engine:
         self._requests: set[int] = set()  # the ids of all that have not ended
         self._events: list[Event] = []  # not yet returned
         self._steps = 0
+        self._computed_prompt_tokens = 0
         self._committed_at = 0.0
 
     @property
@@ -78,6 +80,11 @@ class Engine:
     @property
     def ranks_alive(self) -> bool:
         return self.loaded.followers is None or self.loaded.followers.alive
+
+    @property
+    def moves(self) -> list[Move]:
+        """The admissions and preemptions of the latest step."""
+        return self._scheduler.moves
 
     def add(self, request: Request) -> None:
         self._requests.add(request.id)
@@ -129,6 +136,7 @@ class Engine:
                 if any(event.error == INTERNAL_ERROR for event in self.step()):
                     raise StartupError("The model failed on its first step; see the log above.")
         self._drafting.forget()
+        self._computed_prompt_tokens = 0
 
     def stats(self) -> EngineStats:
         scheduler = self._scheduler
@@ -138,12 +146,17 @@ class Engine:
             used_pages=dict(scheduler.pool.used),
             cached_pages=len(scheduler.pool.cached),
             running_tokens=sum(sequence.next_position for sequence in scheduler.running.values()),
+            computed_prompt_tokens=self._computed_prompt_tokens,
             preemptions=scheduler.preemptions,
             stalls=dict(scheduler.stalls),
             drafted=self._drafting.drafted,
             accepted=self._drafting.accepted,
             device_bytes=torch.cuda.memory_reserved() if self.loaded.model.backend.device.type == "cuda" else 0,
         )
+
+    def held_pages(self) -> dict[int, int]:
+        """By running request. A page that several share counts for each."""
+        return {request_id: len(sequence.pages) for request_id, sequence in self._scheduler.running.items()}
 
     # The stages of a step.
 
@@ -204,6 +217,7 @@ class Engine:
             return
         step, pending, started_at = self._in_flight
         self._in_flight = None
+        self._computed_prompt_tokens += sum(chunk.prompt_rows for chunk in step.chunks)
         verified: list[tuple[Chunk, ChunkResult]] = []
         for chunk, sampled in zip(step.chunks, pending.wait(), strict=True):
             if self._scheduler.holds(chunk.sequence):
@@ -239,7 +253,9 @@ class Engine:
             self._fail(request, error)
 
     def _fail(self, request: Request, error: Exception) -> None:
-        self._end(Event(request.id, finish_reason="error", error=describe_fault(error, logger)))
+        with about_request(request.log_id):
+            message = describe_fault(error, logger)
+        self._end(Event(request.id, finish_reason="error", error=message))
 
     def _isolate(self, step: Step, error: Exception) -> None:
         """A step that raised has changed nothing that its chunks will not write again."""

@@ -7,6 +7,7 @@ tokenizer's `Spellings`, so that it never needs the model's files again. From th
 
 import contextlib
 import gc
+import logging
 import os
 import pickle
 import queue
@@ -14,7 +15,6 @@ import socket
 import sys
 import threading
 import time
-import traceback
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
@@ -22,10 +22,14 @@ from transom.errors import StartupError
 from transom.protocol.request import Spellings
 from transom.protocol.wire import HEADER, HEARTBEAT_SECONDS, Commands, Update, frame
 from transom.system.host import return_freed_memory
-from transom.system.logs import start_logging
+from transom.system.logs import join_log
 
 if TYPE_CHECKING:
     from transom.engine.engine import Engine
+
+logger = logging.getLogger("transom.engine.process")  # it runs as __main__
+
+_PAGE_COUNT_SECONDS = 0.25  # counting each request's pages at every step would slow short steps
 
 
 class _Link:
@@ -52,7 +56,7 @@ class _Link:
         except ConnectionError:
             pass
         except BaseException:
-            traceback.print_exc()
+            logger.critical("The engine could not read the server's message.", exc_info=True)
             os._exit(1)
         os._exit(0)
 
@@ -64,7 +68,7 @@ def _beat(link: _Link, engine: "Engine") -> None:
         if link.idle or engine.progress != progress:
             progress = engine.progress
             link.send(None)
-    print("A tensor-parallel rank died.", file=sys.stderr, flush=True)
+    logger.critical("A tensor-parallel rank died.")
     os._exit(1)  # the step loop may be waiting for it
 
 
@@ -81,17 +85,26 @@ def _obey(engine: "Engine", commands: Commands) -> int:
 
 def _serve(link: _Link, engine: "Engine") -> None:
     received = 0
+    counted_at = 0.0
     while True:
         link.idle = not engine.busy
         while link.idle or not link.inbox.empty():
             received += _obey(engine, link.inbox.get())
             link.idle = False
-        link.send(Update(engine.step(), engine.stats(), received))
+        events = engine.step()
+        held_pages = None
+        if time.monotonic() - counted_at > _PAGE_COUNT_SECONDS:
+            held_pages = engine.held_pages()
+            counted_at = time.monotonic()
+        link.send(
+            Update(moves=engine.moves, events=events, stats=engine.stats(), received=received, held_pages=held_pages)
+        )
+        del events  # an idle engine keeps no reply
 
 
 def main() -> None:
     link = _Link(int(sys.argv[1]))
-    start_logging()
+    join_log()
     from transom.engine.engine import Engine  # slow, so the link is watched first
 
     checkpoint, options = link.inbox.get()

@@ -38,6 +38,10 @@ class Claim:
         self._held = 0
         self._abandoned = False
 
+    @property
+    def held(self) -> int:
+        return self._held
+
     def add(self, nbytes: int, purpose: str, *, urgent: bool = False) -> None:
         """Hold more, or raise an error that names the `purpose`. What is `urgent` may take the very last bytes."""
         budget = self._budget

@@ -66,7 +66,7 @@ class WeightLoader:
         self._progress = tqdm(
             total=total,
             desc="Loading weights",
-            disable=shard.rank > 0,
+            disable=shard.rank > 0 or None,
             unit="",
             unit_scale=True,
             mininterval=0.5,

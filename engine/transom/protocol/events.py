@@ -1,6 +1,6 @@
 """The events that answer a request."""
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 FinishReason = Literal["stop", "length", "error"]
 
@@ -30,3 +30,20 @@ class Event(NamedTuple):
     finish_reason: FinishReason | None = None
     prompt: PromptReport | None = None
     error: str | None = None
+
+
+class Admitted(NamedTuple):
+    """A request has left the queue, for the first time or after it was preempted."""
+
+    request_id: int
+    at: float  # by the monotonic clock, which the processes share
+    cached_tokens: int  # of its prompt, when it first ran
+
+
+class Preempted(NamedTuple):
+    """A request has given up its pages, and is in the queue again."""
+
+    request_id: int
+
+
+Move: TypeAlias = Admitted | Preempted

@@ -108,6 +108,7 @@ class Request:
     spans: tuple[Span, ...] = field(default=(), kw_only=True)
     # Where later prompts are likely to part from this one.
     message_offsets: list[int] = field(default_factory=list, kw_only=True)
+    log_id: str = field(default="", kw_only=True)  # what the log calls the HTTP request that it belongs to
 
     @property
     def decoding(self) -> Decoding:

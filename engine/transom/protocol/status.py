@@ -23,6 +23,7 @@ class EngineStats:
     used_pages: dict[str, int] = field(default_factory=dict)  # by kind
     cached_pages: int = 0
     running_tokens: int = 0
+    computed_prompt_tokens: int = 0
     preemptions: int = 0
     stalls: dict[str, int] = field(default_factory=dict)
     drafted: int = 0
@@ -32,5 +33,9 @@ class EngineStats:
     def totals(self) -> "EngineStats":
         """What is left when the engine is gone."""
         return EngineStats(
-            preemptions=self.preemptions, stalls=self.stalls, drafted=self.drafted, accepted=self.accepted
+            computed_prompt_tokens=self.computed_prompt_tokens,
+            preemptions=self.preemptions,
+            stalls=self.stalls,
+            drafted=self.drafted,
+            accepted=self.accepted,
         )

@@ -5,7 +5,7 @@ import struct
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from transom.protocol.events import Event
+from transom.protocol.events import Event, Move
 from transom.protocol.request import Request
 from transom.protocol.status import EngineStats
 
@@ -25,9 +25,11 @@ class Commands:
 class Update(NamedTuple):
     """What one step gave."""
 
+    moves: list[Move]  # these came first
     events: list[Event]
     stats: EngineStats
     received: int  # how many requests the stats account for, since the start
+    held_pages: dict[int, int] | None  # by request; counted only a few times a second
 
 
 def frame(message: object) -> bytes:

@@ -7,7 +7,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Mapping, Sequence
 
 from transom.description.cache_layout import CacheLayout
-from transom.protocol.events import Event, PromptReport
+from transom.protocol.events import Admitted, Event, Move, Preempted, PromptReport
 from transom.protocol.request import Request, Span
 from transom.scheduling.budget import StepSizer
 from transom.scheduling.cache.path import PrefixPath
@@ -40,6 +40,7 @@ class Scheduler:
         self.running: dict[int, SequenceState] = {}  # oldest first
         self.waiting: OrderedDict[int, SequenceState] = OrderedDict()
         self.preemptions = 0
+        self.moves: list[Move] = []  # into and out of the queue, in scheduling the latest step
         self.stalls: Counter[str] = Counter()  # steps that left a request waiting, by what it lacked
         self.wanted_span: tuple[SequenceState, Span] | None = None  # the first whose lack keeps a sequence waiting
         self._layout = layout
@@ -75,6 +76,7 @@ class Scheduler:
         prompts together take only half until the others have had their turn. Drafts take what is left.
         """
         self.wanted_span = None
+        self.moves = []
         planner = StepPlanner(self._sizer)
         preemptions_before = self.preemptions
         self._plan_smallest_chunks(planner)
@@ -110,6 +112,7 @@ class Scheduler:
         self.waiting[request_id] = sequence
         self.waiting.move_to_end(request_id, last=False)
         self.preemptions += 1
+        self.moves.append(Preempted(request_id))
 
     def _plan_smallest_chunks(self, planner: StepPlanner) -> None:
         """A token for each running sequence, or an indivisible span for one of them."""
@@ -166,10 +169,12 @@ class Scheduler:
         self.running[request_id] = self.waiting.pop(request_id)
         sequence.held_pages = SequencePages(self._layout, self.pool, self._ring_slots, path)
         sequence.computed = path.resumes_at
+        now = time.monotonic()
         if sequence.started_at is None:  # what a preempted sequence finds again is its own work, not a hit
-            sequence.started_at = time.monotonic()
+            sequence.started_at = now
             sequence.cached_tokens = path.resumes_at
             sequence.tokens = array("i", sequence.tokens)
+        self.moves.append(Admitted(request_id, now, sequence.cached_tokens))
 
     def _still_needs(self, sequence: SequenceState) -> int:
         return max(0, self._pages_for(sequence) - len(sequence.pages))

@@ -33,6 +33,11 @@ class Chunk(NamedTuple):
         return self.start + self.rows
 
     @property
+    def prompt_rows(self) -> int:
+        left = len(self.sequence.request.prompt) - self.start
+        return min(left, self.known) if left > 0 else 0
+
+    @property
     def is_decode(self) -> bool:
         return self.sampled_rows == self.rows
 

@@ -97,10 +97,10 @@ class ChoicesReply(GenerationReply[BodyT]):
     def _usage(self) -> Json:
         generation = self.generation
         return {
-            "prompt_tokens": generation.prompt_tokens,
-            "completion_tokens": generation.generated_tokens,
-            "total_tokens": generation.prompt_tokens + generation.generated_tokens,
-            "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
+            "prompt_tokens": generation.work.prompt_tokens,
+            "completion_tokens": generation.work.generated_tokens,
+            "total_tokens": generation.work.prompt_tokens + generation.work.generated_tokens,
+            "prompt_tokens_details": {"cached_tokens": generation.work.cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": generation.reasoning_tokens},
         }
 

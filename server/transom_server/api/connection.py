@@ -4,12 +4,16 @@ uvicorn has none of them: it takes a head of any size, and waits for the rest of
 """
 
 import asyncio
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
 from transom_server.api.errors import error_response
+from transom_server.journal import Journal
+from transom_server.reasons import reason_of
+from transom_server.record import Record, record_of
 
 MAX_HEAD_BYTES = 64 << 10
 MAX_HEADERS = 128
@@ -27,11 +31,13 @@ class LimitedConnection(HttpToolsProtocol):
 
     _unfinished_heads: ClassVar[dict["LimitedConnection", None]] = {}  # oldest first
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, journal: Journal, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._journal = journal
         self._answering: RequestResponseCycle | None = None  # uvicorn's own `cycle` is the latest to arrive
         self._unclaimed_bytes = 0  # of heads, trailers and pipelined requests, which no exchange accounts for
         self._in_head = False
+        self._in_request = False  # its head or its body
         self._ignoring_input = False
         self._sending_deadline = 0.0
         self._sending_timer: asyncio.TimerHandle | None = None
@@ -58,7 +64,8 @@ class LimitedConnection(HttpToolsProtocol):
             rest = rest[_FEED_BYTES:]
             self._unclaimed_bytes += len(piece)
             super().data_received(piece)
-            self._check_limits()
+            if not self._ignoring_input:
+                self._check_limits()
         if self._in_head and not self.transport.is_closing():
             self._unfinished_heads[self] = None
             if len(self._unfinished_heads) > MAX_UNFINISHED_HEADS:
@@ -67,6 +74,7 @@ class LimitedConnection(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         super().on_message_begin()
         self._in_head = True
+        self._in_request = True
         self._expect_request()
 
     def on_headers_complete(self) -> None:
@@ -83,6 +91,7 @@ class LimitedConnection(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         super().on_message_complete()
+        self._in_request = False
         if not self.pipeline:
             self._unclaimed_bytes = 0
         if self._sending_timer:
@@ -97,6 +106,9 @@ class LimitedConnection(HttpToolsProtocol):
         super().resume_writing()
         if self._reading_timer:
             self._reading_timer.cancel()
+
+    def send_400_response(self, msg: str) -> None:
+        self._refuse(400, "The request is not valid HTTP.")
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._answering = cycle
@@ -122,6 +134,8 @@ class LimitedConnection(HttpToolsProtocol):
 
     def _refuse(self, status: int, message: str) -> None:
         """Take no more from this client. An earlier request that it has sent whole is still answered."""
+        error = HTTPException(status, message)
+        record = self._record_refusal(error)
         self._ignoring_input = True
         self._in_head = False
         self._unfinished_heads.pop(self, None)
@@ -133,10 +147,21 @@ class LimitedConnection(HttpToolsProtocol):
             self.flow.resume_reading()
             return
         if not (answering and answering.more_body and answering.response_started):
-            self._write_error(status, message)
+            self._write_error(error, record)
         self.transport.close()
 
-    def _write_error(self, status: int, message: str) -> None:
-        response = error_response(HTTPException(status, message), path="")
-        headers = b"".join(b"%s: %s\r\n" % header for header in response.raw_headers)
-        self.transport.write(b"%s%sconnection: close\r\n\r\n%s" % (STATUS_LINE[status], headers, response.body))
+    def _record_refusal(self, error: HTTPException) -> Record:
+        """Of the latest request to arrive, which may have reached the gate already, or have no whole head."""
+        record = record_of(cast(Scope, self.scope)) if self._in_request or self.pipeline else Record.arriving({})
+        is_idle = error.status_code == 408 and not self._in_request  # such as a TCP probe, or a browser's spare
+        if record.status is None and not is_idle:
+            record.status = error.status_code
+            record.note_error(reason_of(error))
+            self._journal.end(record)
+        return record
+
+    def _write_error(self, error: HTTPException, record: Record) -> None:
+        response = error_response(error, path="")
+        status_line = STATUS_LINE[error.status_code]
+        headers = b"".join(b"%s: %s\r\n" % header for header in (*response.raw_headers, record.id_header))
+        self.transport.write(b"%s%sconnection: close\r\n\r\n%s" % (status_line, headers, response.body))

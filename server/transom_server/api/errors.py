@@ -12,6 +12,8 @@ from starlette.responses import Response
 from transom.errors import OverloadedError, RequestError, TooLargeError, describe_fault
 from transom.frontend.prompts import TooLongError
 from transom_server.engine_client import EngineDownError
+from transom_server.reasons import QueueFullError, QueueTimeoutError, reason_of
+from transom_server.record import GENERATING_ROUTES, record_of
 from transom_server.service import UnknownModelError
 
 logger = logging.getLogger(__name__)
@@ -23,7 +25,6 @@ _STATUSES = [
     (OverloadedError, 429),
     (EngineDownError, 503),
 ]
-_GENERATING_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
 _TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -35,10 +36,7 @@ _ANTHROPIC_TYPES = {413: "request_too_large", 500: "api_error", 503: "overloaded
 
 
 def error_object(error: Exception) -> tuple[int, dict[str, Any]]:
-    if isinstance(error, RequestValidationError):
-        error = _as_request_error(error)
-    if isinstance(error, HTTPException) and isinstance(error.__cause__, RequestError):  # FastAPI wraps a parser's
-        error = error.__cause__
+    error = _unwrapped(error)
     if isinstance(error, HTTPException):
         status = error.status_code
         message = error.detail
@@ -47,7 +45,7 @@ def error_object(error: Exception) -> tuple[int, dict[str, Any]]:
         message = describe_fault(error, logger)
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
     param = error.param if isinstance(error, RequestError) else None
-    code = error.code if isinstance(error, RequestError) else None
+    code = error.code if isinstance(error, RequestError | QueueFullError | QueueTimeoutError) else None
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
@@ -69,15 +67,26 @@ def error_response(error: Exception, path: str) -> Response:
 
 
 async def refuse(request: Request, error: Exception) -> Response:
-    """Answer a request that never reached the engine."""
+    """Answer a request with an error, and record why."""
     response = error_response(error, request.scope["path"])
-    count_unstarted(request, "error" if response.status_code == 500 else "rejected")
+    record = record_of(request.scope)
+    record.note_error(reason_of(_unwrapped(error)))
+    if record.work is None:  # otherwise its generation counts it
+        count_unstarted(request, "error" if response.status_code == 500 else "rejected")
     return response
 
 
 def count_unstarted(request: Request, outcome: str) -> None:
-    if request.method == "POST" and request.scope["path"] in _GENERATING_PATHS:
+    if request.method == "POST" and request.scope["path"] in GENERATING_ROUTES:
         request.app.state.service.metrics.count_request(outcome)
+
+
+def _unwrapped(error: Exception) -> Exception:
+    if isinstance(error, RequestValidationError):
+        return _as_request_error(error)
+    if isinstance(error, HTTPException) and isinstance(error.__cause__, RequestError):  # FastAPI wraps a parser's
+        return error.__cause__
+    return error
 
 
 def _as_request_error(error: RequestValidationError) -> RequestError:

@@ -74,10 +74,10 @@ class _MessagesReply(BlocksReply[MessagesBody]):
     def _usage(self) -> Json:
         generation = self.generation
         return {
-            "input_tokens": generation.prompt_tokens - generation.cached_tokens,
-            "cache_read_input_tokens": generation.cached_tokens,
+            "input_tokens": generation.work.prompt_tokens - generation.work.cached_tokens,
+            "cache_read_input_tokens": generation.work.cached_tokens,
             "cache_creation_input_tokens": 0,
-            "output_tokens": generation.generated_tokens,
+            "output_tokens": generation.work.generated_tokens,
             "output_tokens_details": {"thinking_tokens": generation.reasoning_tokens},
         }
 

@@ -71,9 +71,9 @@ class GenerationReply(Response, Generic[BodyT]):
 
     async def _in_thread(self, job: Callable[..., bytes], *args: Any) -> bytes:
         """A whole reply, or a scored prompt, can run to many megabytes."""
-        tokens = self.generation.generated_tokens
+        tokens = self.generation.work.generated_tokens
         if self.repeats_prompt:
-            tokens += self.generation.prompt_tokens
+            tokens += self.generation.work.prompt_tokens
         return await self._off_loop(functools.partial(job, *args), tokens * _BYTES_PER_TOKEN)
 
     async def _stream(self, send: Send) -> None:

@@ -38,11 +38,11 @@ class _ResponsesReply(BlocksReply[ResponsesBody]):
             "output": [self._item(block, done=True) for block in self.blocks],
             "incomplete_details": {"reason": "max_output_tokens"} if cut_short else None,
             "usage": {
-                "input_tokens": generation.prompt_tokens,
-                "input_tokens_details": {"cached_tokens": generation.cached_tokens, "cache_write_tokens": 0},
-                "output_tokens": generation.generated_tokens,
+                "input_tokens": generation.work.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": generation.work.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": generation.work.generated_tokens,
                 "output_tokens_details": {"reasoning_tokens": generation.reasoning_tokens},
-                "total_tokens": generation.prompt_tokens + generation.generated_tokens,
+                "total_tokens": generation.work.prompt_tokens + generation.work.generated_tokens,
             },
         }
 

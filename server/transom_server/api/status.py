@@ -1,4 +1,4 @@
-"""`/health`, `/metrics` and `/v1/models`."""
+"""`/health`, `/metrics`, `/version` and `/v1/models`."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from transom_server.api.dependencies import ServiceDependency
 from transom_server.service import Service
+from transom_server.version import installed_version
 
 router = APIRouter()
 
@@ -20,6 +21,11 @@ async def health(service: ServiceDependency) -> Response:
 @router.get("/metrics")
 async def metrics(service: ServiceDependency) -> Response:
     return Response(generate_latest(service.metrics), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+@router.get("/version")
+async def version() -> dict[str, str]:
+    return {"version": installed_version()}
 
 
 @router.get("/v1/models")

@@ -71,7 +71,7 @@ class _Sweep:
         rng = random.Random(f"{self._seed} {len(self.levels)}")
         supply = workloads.sessions(self._options, self._writer, self._own_prompts, rng)
         sessions = list(itertools.islice(supply, count))
-        with tqdm(total=count, desc=label, unit="") as progress:
+        with tqdm(total=count, desc=label, unit="", disable=None) as progress:
             async with watching(self._target) as server:
                 load = Load(self._target, progress.update)
                 if clients:

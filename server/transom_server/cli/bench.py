@@ -7,8 +7,10 @@ import secrets
 
 from transom.errors import TransomError
 from transom.system.host import raise_open_file_limit
+from transom.system.units import format_size
 from transom_server.bench.level import Level
 from transom_server.bench.measure import measure
+from transom_server.bench.watch import ServerView
 from transom_server.cli.output import Panel, plot, table
 from transom_server.options import BenchOptions
 
@@ -27,7 +29,10 @@ def main(url: str, options: BenchOptions) -> None:
         report = {"seed": seed, "levels": list(map(dataclasses.asdict, levels))}
         print(json.dumps(report | ({"limit": dataclasses.asdict(limit)} if limit else {}), indent=2))
     else:
-        print(f"{table(list(map(_row, levels)))}\nSeed {seed}.")
+        print(table(list(map(_row, levels))))
+        if memory := _memory_rows(levels):
+            print(f"\nPeak memory\n{table(memory)}")
+        print(f"Seed {seed}.")
         if limit:
             stopped = f", stopped by {limit.stopped_by}" if limit.stopped_by else " or more"
             print(f"The limit is {limit.concurrency} at once{stopped}: {limit.reason}.")
@@ -41,12 +46,39 @@ def _load_of(level: Level) -> float:
     return level.request_rate or level.concurrency or 0
 
 
+def _load_cell(level: Level) -> dict[str, str]:
+    return {"arrivals\na second" if level.request_rate else "\nclients": f"{_load_of(level):g}"}
+
+
+def _memory_rows(levels: list[Level]) -> list[dict[str, str]]:
+    """Empty if the server tells nothing of its memory. A worker may be running at some levels only."""
+    peaks = [_peaks(level.server) for level in levels]
+    headings = dict.fromkeys(heading for each in peaks for heading, nbytes in each.items() if nbytes)
+    if not headings:
+        return []
+    return [
+        _load_cell(level) | {heading: format_size(each.get(heading) or 0) for heading in headings}
+        for level, each in zip(levels, peaks, strict=True)
+    ]
+
+
+def _peaks(server: ServerView) -> dict[str, int | None]:
+    processes = server.peak_resident_bytes_by_process
+    return {
+        **{f"{kind}\ncache": nbytes for kind, nbytes in server.peak_cache_bytes_by_kind.items()},
+        "all\ncache": server.peak_cache_bytes,
+        **{f"{name.replace('_', ' ')}\nprocess": nbytes for name, nbytes in processes.items()},
+        "all\nprocesses": server.peak_resident_bytes,
+        "\nGPU": server.peak_device_bytes,
+    }
+
+
 def _row(level: Level) -> dict[str, str]:
     def show(value: float | None, form: str) -> str:
         return "-" if value is None else format(value, form)
 
     return {
-        "arrivals\na second" if level.request_rate else "\nclients": f"{_load_of(level):g}",
+        **_load_cell(level),
         "\ndone": str(level.completed),
         "output\ntokens/s": f"{level.output_tokens_per_second:.1f}",
         "prompt\ntokens/s": f"{level.prompt_tokens_per_second:.0f}",

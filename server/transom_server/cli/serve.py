@@ -3,8 +3,10 @@
 import contextlib
 import errno
 import gc
+import logging
 import socket
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import uvloop
 
@@ -12,16 +14,20 @@ from transom.errors import StartupError
 from transom.loading.checkpoint import open_checkpoint
 from transom.options import EngineOptions
 from transom.system.host import raise_open_file_limit
-from transom.system.logs import start_logging
 from transom_server.engine_client import EngineClient
 from transom_server.options import ServerOptions
+
+if TYPE_CHECKING:
+    from transom_server.tracing import Tracing
+
+logger = logging.getLogger(__name__)
 
 _BACKLOG = 4096
 
 
 def main(model: str, options: ServerOptions, engine_options: EngineOptions) -> None:
-    start_logging()
     raise_open_file_limit()
+    tracing = _open_tracing(options.otlp_traces_endpoint) if options.otlp_traces_endpoint else None
     with _bind(options.host, options.port) as listener, EngineClient(options.engine_timeout) as engine:
         checkpoint = open_checkpoint(model, engine_options)
         engine.load(checkpoint, engine_options)
@@ -33,6 +39,7 @@ def main(model: str, options: ServerOptions, engine_options: EngineOptions) -> N
         from transom_server.service import Service
 
         encoder = PromptEncoder(checkpoint, engine_options)
+        _warn_of_missing_inputs(encoder.input_kinds)
         encoder.start_workers()
         spellings = encoder.spellings() if encoder.tokenizer else None
         info = engine.wait_until_loaded()
@@ -45,11 +52,30 @@ def main(model: str, options: ServerOptions, engine_options: EngineOptions) -> N
             info=info,
             encoder=encoder,
             requests=requests,
+            tracing=tracing,
         )
         with _explained(options.host, options.port):
             listener.listen(_BACKLOG)
         gc.freeze()  # full collections then skip all that was loaded
         uvloop.run(run(service, listener, _BACKLOG))
+
+
+def _open_tracing(endpoint: str) -> "Tracing":
+    try:
+        from transom_server.tracing import Tracing
+    except ModuleNotFoundError:
+        raise StartupError("--otlp-traces-endpoint needs OpenTelemetry; install Transom with its otel extra.") from None
+    return Tracing(endpoint)
+
+
+def _warn_of_missing_inputs(kinds: list[str]) -> None:
+    if "text" not in kinds:
+        logger.warning("This model has no tokenizer and no chat template: send token ids to /v1/completions")
+    elif "chat" not in kinds:
+        logger.warning(
+            "This model has no chat template, so chats will be refused: use /v1/completions, "
+            "give --chat-template FILE, or serve the model's instruction-tuned release"
+        )
 
 
 def _bind(host: str, port: int) -> socket.socket:
