@@ -23,7 +23,7 @@ COPY pyproject.toml README.md /src/
 COPY kernels /src/kernels
 COPY engine /src/engine
 COPY server /src/server
-RUN pip install --no-cache-dir -c /src/constraints.txt /src
+RUN pip install --no-cache-dir -c /src/constraints.txt '/src[otel]'
 
 # Everything that the server keeps goes under /cache. Group 0 may write there, for platforms that choose the user id.
 RUN useradd --uid 10001 --user-group --home-dir /cache --no-create-home transom \

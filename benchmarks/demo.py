@@ -22,7 +22,7 @@ _PICTURE_COLOURS = 128
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--picture", metavar="FILE", help="save the dashboard as a PNG")
-    parser.add_argument("--after", type=float, default=120, metavar="SECONDS", help="of load, before the picture")
+    parser.add_argument("--after", type=float, default=56, metavar="SECONDS", help="of load, before the picture")
     arguments = parser.parse_args()
     print("Starting Gemma 3 270M's shape with random weights. The first start compiles kernels.", flush=True)
     with contextlib.suppress(KeyboardInterrupt), running([*TRANSOM, *_SERVER]) as server:
@@ -45,7 +45,7 @@ def _save_picture(url: str, path: str, seconds: float) -> None:
 
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1360, "height": 880}, device_scale_factor=1.5, color_scheme="dark")
+        page = browser.new_page(viewport={"width": 1360, "height": 856}, device_scale_factor=1.5, color_scheme="dark")
         page.goto(url)
         page.wait_for_timeout(1000 * seconds)
         page.locator("#request-rows .decode").nth(1).wait_for()  # not a moment at which every prompt is half read

@@ -45,7 +45,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.job }} refuses {{ $value | humanizePercentage }} of requests: a full queue, or a faulty client."
+          summary: "{{ $labels.job }} refuses {{ $value | humanizePercentage }} of requests. transom_refusals_total has the reasons."
 
       - alert: TransomQueueing
         expr: transom_requests_waiting > 0

@@ -83,7 +83,7 @@ tests:
         eval_time: 15m
         exp_alerts:
           - exp_labels: {severity: warning, job: bad}
-            exp_annotations: {summary: "bad refuses 30% of requests: a full queue, or a faulty client."}
+            exp_annotations: {summary: "bad refuses 30% of requests. transom_refusals_total has the reasons."}
 
   - name: pressure
     interval: 1m

@@ -48,6 +48,7 @@ def query(server, tmp_path_factory):
             return answer["data"]["result"]
 
         wait_for(lambda: ask("up == 1"))
+        server.http.post("/v1/completions", json={"prompt": "a", "n": 0})
         for seed in (1, 1, 2):
             server.openai.completions.create(model="m", prompt=random_prompt(300, seed), max_tokens=8)
         with held(server.http, "/v1/completions", prompt=random_prompt(600, seed=3)):

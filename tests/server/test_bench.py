@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import re
 import subprocess
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import psutil
 import pytest
 
 from serving import COMMAND, refusal, serve
@@ -43,6 +45,9 @@ def test_a_sweep_agrees_with_the_servers_counters(server, tmp_path):
         assert level["prompt_tokens"] / level["completed"] == pytest.approx(200, rel=0.25)
         assert level["cached_tokens"] == level["server"]["preemptions"] == 0
         assert 0 < level["ttft_seconds"]["p50"] <= level["ttft_seconds"]["p99"] < level["seconds"]
+        processes = level["server"]["peak_resident_bytes_by_process"]
+        if psutil.LINUX:
+            assert 0 < processes["http"] < processes["engine"] < level["server"]["peak_resident_bytes"]
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -60,6 +65,7 @@ def test_finding_a_limit_set_by_the_cache_on_a_model_with_no_tokenizer(tiny_fold
         )
     assert "stopped by cache" in table
     assert "HTTP 429" in table
+    assert re.search(r"Peak memory\n +local +global +all .*\n.*\n +1( +[\d.]+ KiB){3}", table)
 
 
 class Peer(BaseHTTPRequestHandler):

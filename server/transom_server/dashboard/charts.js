@@ -2,7 +2,7 @@ import { byId, legendEntry, replaceAll } from "./dom.js";
 import { count, duration, rate } from "./format.js";
 import { Stretch } from "./stretch.js";
 
-const SHOWN_SECONDS = 120;
+const MOST_MINUTES = 2;
 const SVG = "http://www.w3.org/2000/svg";
 
 function percentiles(histogram) {
@@ -58,7 +58,7 @@ class Chart {
     this.#series = series;
     this.#card.id = id;
     this.#card.querySelector("h2").textContent = title;
-    this.#card.querySelector("svg").setAttribute("aria-label", `${title}, over the last two minutes`);
+    this.#card.querySelector("svg").setAttribute("aria-label", `${title}, over time`);
     byId("charts").append(this.#card);
   }
 
@@ -66,7 +66,7 @@ class Chart {
   add(time, stretch) {
     const values = Object.values(this.#series).map((read) => (stretch ? read(stretch) : NaN));
     this.#points.push({ time, values });
-    this.#points = this.#points.filter((point) => point.time >= time - SHOWN_SECONDS);
+    this.#points = this.#points.filter((point) => point.time >= time - 60 * MOST_MINUTES);
     this.#draw();
   }
 
@@ -75,21 +75,23 @@ class Chart {
     const figures = this.#points.at(-1).values.map(this.#format);
     const known = this.#points.flatMap((point) => point.values).filter(Number.isFinite);
     const top = roundedUp(known.reduce((most, value) => Math.max(most, value), 0) || 1);
+    const minutes = Math.ceil((this.#points.at(-1).time - this.#points[0].time) / 60) || 1;
     const plot = this.#card.querySelector("svg");
     const entries = names.map((name, index) => legendEntry(`series-${index}`, name, figures[index]));
     replaceAll(this.#card.querySelector(".legend"), entries);
-    replaceAll(plot, names.map((_, index) => this.#curve(index, top)).reverse());
+    replaceAll(plot, names.map((_, index) => this.#curve(index, top, 60 * minutes)).reverse());
     this.#card.querySelector(".top").textContent = this.#format(top);
+    this.#card.querySelector(".start").textContent = `${minutes} min ago`;
   }
 
-  #curve(index, top) {
+  #curve(index, top, seconds) {
     const now = this.#points.at(-1).time;
     let outline = "";
     let isJoined = false;
     for (const { time, values } of this.#points) {
       const isKnown = Number.isFinite(values[index]);
       if (isKnown) {
-        const place = `${100 - (100 * (now - time)) / SHOWN_SECONDS} ${100 - (100 * values[index]) / top}`;
+        const place = `${100 - (100 * (now - time)) / seconds} ${100 - (100 * values[index]) / top}`;
         outline += isJoined ? `L${place}` : `M${place}h0`; // so that a lone point shows
       }
       isJoined = isKnown;

@@ -39,6 +39,6 @@ export function drawState({ label, warning, isStale }) {
 
 export function drawIdentity({ model, version }) {
   setText(byId("model"), model);
-  setText(byId("version"), `Transom ${version}`);
+  setText(byId("version"), version);
   document.title = `${model} · Transom`;
 }
