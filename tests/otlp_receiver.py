@@ -1,22 +1,15 @@
-"""An OTLP receiver on loopback, for HTTP and gRPC, that decodes what it is sent with the official protobuf classes."""
+"""An OTLP/HTTP receiver on loopback that decodes what it is sent with the official protobuf classes."""
 
 import contextlib
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import grpc
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as messages
-from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as services
 
 
-class Receiver(services.TraceServiceServicer):
+class Receiver:
     def __init__(self):
         self.exports = []
-
-    def Export(self, request, context):
-        self.exports.append(request)
-        return messages.ExportTraceServiceResponse()
 
     def spans(self, trace_id):
         """By name."""
@@ -36,7 +29,7 @@ def over_http():
         def do_POST(self):
             assert self.path == "/v1/traces"
             body = self.rfile.read(int(self.headers["content-length"]))
-            receiver.Export(messages.ExportTraceServiceRequest.FromString(body), None)
+            receiver.exports.append(messages.ExportTraceServiceRequest.FromString(body))
             self.send_response(200)
             self.end_headers()
 
@@ -45,14 +38,3 @@ def over_http():
         receiver.url = f"http://127.0.0.1:{server.server_port}"
         yield receiver
         server.shutdown()
-
-
-@contextlib.contextmanager
-def over_grpc():
-    receiver = Receiver()
-    server = grpc.server(ThreadPoolExecutor(1))
-    services.add_TraceServiceServicer_to_server(receiver, server)
-    receiver.url = f"grpc://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
-    server.start()
-    yield receiver
-    server.stop(None).wait()

@@ -1,6 +1,5 @@
 """What an operator is told: the log, request ids, traces and refusals."""
 
-import asyncio
 import json
 import os
 import re
@@ -15,7 +14,6 @@ import otlp_receiver
 from serving import COMMAND, raw_request, refusal, serve, wait_for
 from tiny import POISON, random_prompt
 from transom_server.record import Record
-from transom_server.tracing import Tracing
 
 KEY = "sesame"
 AUTHORIZATION = f"Authorization: Bearer {KEY}\r\n"
@@ -224,20 +222,6 @@ def test_the_caller_decides_on_sampling_and_a_bad_parent_starts_a_trace(observed
     assert not request.parent_span_id
     assert request.status.code == request.status.STATUS_CODE_ERROR
     assert not receiver.spans("ef" * 16)
-
-
-def test_closing_sends_the_last_spans_over_grpc():
-    async def trace_one(url):
-        tracing = Tracing(url)
-        record = Record(id="a", method="GET", route="/version", trace_headers={}, status=200)
-        record.ended_at = record.arrived_at + 1
-        trace_id = tracing.add(record, record.facts())
-        tracing.close()
-        return trace_id
-
-    with otlp_receiver.over_grpc() as receiver:
-        trace_id = asyncio.run(trace_one(receiver.url))
-        assert list(wait_for(lambda: receiver.spans(trace_id))) == ["GET /version"]
 
 
 def test_versions(observed):

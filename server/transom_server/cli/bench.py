@@ -5,6 +5,7 @@ import dataclasses
 import json
 import secrets
 
+from transom.description.cache_layout import SHARED
 from transom.errors import TransomError
 from transom.system.host import raise_open_file_limit
 from transom.system.units import format_size
@@ -53,7 +54,7 @@ def _load_cell(level: Level) -> dict[str, str]:
 def _memory_rows(levels: list[Level]) -> list[dict[str, str]]:
     """Empty if the server tells nothing of its memory. A worker may be running at some levels only."""
     peaks = [_peaks(level.server) for level in levels]
-    headings = dict.fromkeys(heading for each in peaks for heading, nbytes in each.items() if nbytes)
+    headings = dict.fromkeys(heading for each in peaks for heading, nbytes in each.items() if nbytes is not None)
     if not headings:
         return []
     return [
@@ -63,13 +64,14 @@ def _memory_rows(levels: list[Level]) -> list[dict[str, str]]:
 
 
 def _peaks(server: ServerView) -> dict[str, int | None]:
+    kinds = server.peak_cache_bytes_by_kind
     processes = server.peak_resident_bytes_by_process
     return {
-        **{f"{kind}\ncache": nbytes for kind, nbytes in server.peak_cache_bytes_by_kind.items()},
+        **{f"{kind}\ncache": nbytes for kind, nbytes in kinds.items() if kind != SHARED},
         "all\ncache": server.peak_cache_bytes,
         **{f"{name.replace('_', ' ')}\nprocess": nbytes for name, nbytes in processes.items()},
         "all\nprocesses": server.peak_resident_bytes,
-        "\nGPU": server.peak_device_bytes,
+        "\nGPU": server.peak_device_bytes or None,
     }
 
 
