@@ -27,9 +27,9 @@ _CONFIG = {
     "num_key_value_heads": 1,
     "head_dim": 32,
 }
-_ROUNDS = 7
+_ROUNDS = 11
 _CLIENTS = 8
-_REQUESTS_EACH = 96
+_REQUESTS_EACH = 64  # so that a round's spans fill whole batches
 
 
 class _Sink(BaseHTTPRequestHandler):

@@ -1,29 +1,28 @@
 """OpenTelemetry spans, made from the records of requests that have ended. This module needs the `otel` extra."""
 
-import asyncio
 import logging
 import os
 import threading
 import time
-from collections import deque
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 from urllib.parse import urlsplit
 
 from opentelemetry import trace
-from opentelemetry.context import Context
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter as HttpExporter
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
-from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
+from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+from opentelemetry.trace import SpanContext
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from transom.errors import StartupError
 from transom_server.record import Record
 from transom_server.version import installed_version
 
-_GATHERING_SECONDS = 1  # spans cost a fraction of the time when many are made in a row
-_MOST_GATHERED = 32  # making them holds up every stream
+_SAMPLED = trace.TraceFlags(trace.TraceFlags.SAMPLED)
 _LAST_EXPORT_SECONDS = 3
 _GRPC_PORT = 4317
 
@@ -44,84 +43,84 @@ _ATTRIBUTES = {
 }
 
 
-class _Ended(NamedTuple):
-    record: Record
-    facts: dict[str, Any]
-    parent: Context
-    trace_id: int
+class _FixedResource(Resource):
+    """The exporter hashes it for every span, which the SDK does by writing it out as JSON."""
 
-
-class _ChosenIds(RandomIdGenerator):
-    """Gives a new trace the id that its request's log line already has."""
-
-    next_trace_id = 0
-
-    def generate_trace_id(self) -> int:
-        return self.next_trace_id
+    def __hash__(self) -> int:
+        return id(self)
 
 
 class Tracing:
-    """Sends a span for each request, with one inside it for each phase. No request waits for the collector."""
+    """Sends a span for each request, with one inside it for each phase. No request waits for the collector.
+
+    Spans are made whole once their request has ended, since a tracer's live ones cost far more.
+    """
 
     def __init__(self, endpoint: str) -> None:
         logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)  # it would quote a caller's tracestate
         # Not `Resource.create`, which may run detectors that call other hosts.
-        resource = Resource({"service.name": "transom", "service.version": installed_version()})
-        self._ids = _ChosenIds()
-        self._provider = TracerProvider(
-            resource=resource.merge(OTELResourceDetector().detect()), id_generator=self._ids, shutdown_on_exit=False
-        )
-        self._provider.add_span_processor(BatchSpanProcessor(_exporter(endpoint)))
-        self._tracer = self._provider.get_tracer("transom")
+        own = {"service.name": "transom", "service.version": installed_version()}
+        self._resource = _FixedResource({**own, **OTELResourceDetector().detect().attributes})
+        self._scope = InstrumentationScope("transom")
+        self._sampler = TracerProvider(resource=self._resource, shutdown_on_exit=False).sampler  # as variables set it
+        self._processor = BatchSpanProcessor(_exporter(endpoint))
         self._propagator = TraceContextTextMapPropagator()
-        self._random_ids = RandomIdGenerator()
-        self._ended: deque[_Ended] = deque()
+        self._ids = RandomIdGenerator()
 
     def add(self, record: Record, facts: dict[str, Any]) -> str:
         """Return the id of the request's trace."""
-        parent = self._propagator.extract(record.trace_headers)
-        trace_id = trace.get_current_span(parent).get_span_context().trace_id or self._random_ids.generate_trace_id()
-        self._ended.append(_Ended(record=record, facts=facts, parent=parent, trace_id=trace_id))
-        if len(self._ended) == 1:
-            asyncio.get_running_loop().call_later(_GATHERING_SECONDS, self._make_spans)
-        elif len(self._ended) >= _MOST_GATHERED:
-            self._make_spans()
+        context = self._propagator.extract(record.trace_headers)
+        caller = trace.get_current_span(context).get_span_context()
+        trace_id = caller.trace_id or self._ids.generate_trace_id()
+        if self._sampler.should_sample(context, trace_id, record.route).decision.is_sampled():
+            for span in self._spans(record, facts, trace_id, caller):
+                self._processor.on_end(span)
         return trace.format_trace_id(trace_id)
 
     def close(self) -> None:
         """Send what is left, unless the collector is slow to take it."""
-        self._make_spans()
-        exporting = threading.Thread(target=self._provider.shutdown, daemon=True)
+        exporting = threading.Thread(target=self._processor.shutdown, daemon=True)
         exporting.start()
         exporting.join(_LAST_EXPORT_SECONDS)
 
-    def _make_spans(self) -> None:
+    def _spans(
+        self, record: Record, facts: dict[str, Any], trace_id: int, caller: SpanContext
+    ) -> Iterator[ReadableSpan]:
         clock_offset = time.time() - time.monotonic()
-        while self._ended:
-            self._make_request_spans(self._ended.popleft(), clock_offset)
 
-    def _make_request_spans(self, ended: _Ended, clock_offset: float) -> None:
+        def new_context() -> SpanContext:
+            span_id = self._ids.generate_span_id()
+            return SpanContext(trace_id, span_id, is_remote=False, trace_flags=_SAMPLED, trace_state=caller.trace_state)
+
         def nanoseconds(moment: float) -> int:
             return int((moment + clock_offset) * 1e9)
 
-        record = ended.record
-        facts = ended.facts
         assert record.ended_at and record.status
-        self._ids.next_trace_id = ended.trace_id
-        span = self._tracer.start_span(
-            f"{record.method or 'HTTP'} {record.route}",
-            context=ended.parent,
+        failed = record.status >= 500 or facts.get("outcome") == "error"  # a stream fails after its status is sent
+        request = new_context()
+        yield ReadableSpan(
+            name=f"{record.method or 'HTTP'} {record.route}",
+            context=request,
+            parent=caller if caller.is_valid else None,
             kind=trace.SpanKind.SERVER,
             attributes={name: facts[fact] for fact, name in _ATTRIBUTES.items() if facts.get(fact) is not None},
+            status=trace.Status(trace.StatusCode.ERROR if failed else trace.StatusCode.UNSET),
             start_time=nanoseconds(record.arrived_at),
+            end_time=nanoseconds(record.ended_at),
+            resource=self._resource,
+            instrumentation_scope=self._scope,
         )
-        if record.work and span.is_recording():
-            inside = trace.set_span_in_context(span)
-            for name, (start, end) in record.work.phases().items():
-                self._tracer.start_span(name, inside, start_time=nanoseconds(start)).end(nanoseconds(end))
-        if record.status >= 500 or facts.get("outcome") == "error":  # a stream fails after its status is sent
-            span.set_status(trace.StatusCode.ERROR)
-        span.end(nanoseconds(record.ended_at))
+        phases = record.work.phases() if record.work else {}
+        for name, (start, end) in phases.items():
+            yield ReadableSpan(
+                name=name,
+                context=new_context(),
+                parent=request,
+                start_time=nanoseconds(start),
+                end_time=nanoseconds(end),
+                resource=self._resource,
+                instrumentation_scope=self._scope,
+            )
 
 
 def _exporter(endpoint: str) -> SpanExporter:

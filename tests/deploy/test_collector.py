@@ -1,6 +1,5 @@
 """Traces, sent to the OpenTelemetry Collector's own OTLP receiver. otel-tui holds it, and shows what it accepts."""
 
-import asyncio
 import os
 import pty
 import select
@@ -21,7 +20,7 @@ def listens(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-async def trace_one_request(url):
+def trace_one_request(url):
     tracing = Tracing(url)
     record = Record(id="a", method="GET", route="/version", trace_headers={}, status=200)
     record.ended_at = record.arrived_at + 1
@@ -49,7 +48,7 @@ def test_the_last_spans_reach_a_collector(scheme):
     )
     try:
         wait_for(lambda: shows(b"Traces") and listens(ports[scheme]))
-        asyncio.run(trace_one_request(f"{scheme}://127.0.0.1:{ports[scheme]}"))
+        trace_one_request(f"{scheme}://127.0.0.1:{ports[scheme]}")
         wait_for(lambda: shows(b"transom") and shows(b"/version"))
     finally:
         collector.kill()
