@@ -30,7 +30,7 @@ def over_http():
             assert self.path == "/v1/traces"
             body = self.rfile.read(int(self.headers["content-length"]))
             receiver.exports.append(messages.ExportTraceServiceRequest.FromString(body))
-            self.send_response(200)
+            self.send_response_only(200)
             self.end_headers()
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:

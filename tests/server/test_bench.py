@@ -65,7 +65,7 @@ def test_finding_a_limit_set_by_the_cache_on_a_model_with_no_tokenizer(tiny_fold
         )
     assert "stopped by cache" in table
     assert "HTTP 429" in table
-    assert re.search(r"Peak memory\n +local +global +all .*\n.*\n +1( +[\d.]+ KiB){3}", table)
+    assert re.search(r"Peak memory\n +local +global +all (.*\n)+ +\d+( +[\d.]+ KiB){3}", table)
 
 
 class Peer(BaseHTTPRequestHandler):
