@@ -4,13 +4,18 @@ BIN := .venv/bin
 # A folder that holds llama-server, bf16.gguf and q8_0.gguf.
 LLAMA_CPP ?= $(shell test -x ../shared/tools/build-llama-cpp && ../shared/tools/build-llama-cpp)
 
-.PHONY: serve test lint bench gpu-check demo
+PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+.PHONY: serve test test-slow lint bench gpu-check demo
 
 serve: .venv/installed
 	$(BIN)/transom serve $(MODEL) $(FLAGS)
 
 test: .venv/installed-dev
-	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(FLAGS)
+	$(PYTEST) -m "not slow" $(FLAGS)
+
+test-slow: .venv/installed-dev
+	$(PYTEST) -m slow $(FLAGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
