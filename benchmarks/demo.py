@@ -45,7 +45,7 @@ def _save_picture(url: str, path: str, seconds: float) -> None:
 
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1360, "height": 856}, device_scale_factor=1.5, color_scheme="dark")
+        page = browser.new_page(viewport={"width": 1360, "height": 840}, device_scale_factor=1.5, color_scheme="dark")
         page.goto(url)
         page.wait_for_timeout(1000 * seconds)
         page.locator("#request-rows .decode").nth(1).wait_for()  # not a moment at which every prompt is half read
