@@ -232,6 +232,10 @@ def test_versions(observed):
     assert subprocess.check_output([*COMMAND, "--version"], text=True) == f"transom {version('transom')}\n"
 
 
+def test_a_log_file_has_no_progress_bar(server):
+    assert "Serving on" in server.log and "%|" not in server.log
+
+
 def test_a_text_line_cannot_be_forged(server):
     complete(server, {"x-request-id": 'a"status=500'})
     line = wait_for(lambda: re.search(r'.* INFO request request_id="a\\"status=500" .*\n', server.log))[0]
