@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from transom_kernels.cpu.backend import CpuBackend
-from transom_kernels.reference.backend import Backend
+from transom_kernels.reference.backend import ReferenceBackend
 
 
 def make_backend(name, dtype=torch.float32):
     if name == "reference":
-        return Backend(torch.device("cpu"), dtype)
+        return ReferenceBackend(torch.device("cpu"), dtype)
     if name == "cpu":
         return CpuBackend(dtype, threads=2)
     pytest.importorskip("triton")

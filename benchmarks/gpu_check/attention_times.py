@@ -17,8 +17,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from gpu_check.clock import copy_bandwidth, seconds_for
 from gpu_check.workers import Figure
 from transom.description.spec import LayerSpec
+from transom_kernels.backend import Backend
 from transom_kernels.geometry import BLOCK_TOKENS
-from transom_kernels.reference.backend import Backend
 
 _FUSED = (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)
 

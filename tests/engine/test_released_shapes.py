@@ -13,7 +13,7 @@ from transom.loading import weights as weights_module
 from transom.loading.checkpoint import built_in_shapes
 from transom.loading.weights import Weights
 from transom.models.registry import FAMILIES, describe
-from transom_kernels.reference.backend import Backend
+from transom_kernels.reference.backend import ReferenceBackend
 
 PARAMETERS = {
     "gemma-2-2b": 2_614_341_888,
@@ -60,7 +60,7 @@ class MetaSource:
 
 
 def load_on_meta(spec, source):
-    weights = Weights(source, spec, Backend(torch.device("meta"), torch.bfloat16), Shard(), None)
+    weights = Weights(source, spec, ReferenceBackend(torch.device("meta"), torch.bfloat16), Shard(), None)
     FAMILIES[spec.family].build(spec, weights)
     weights.finish()
 

@@ -4,9 +4,9 @@ import functools
 
 import torch
 
-from transom_kernels.reference.backend import Backend
+from transom_kernels.reference.backend import ReferenceBackend
 
-REFERENCE = Backend(torch.device("cpu"), torch.float32)
+REFERENCE = ReferenceBackend(torch.device("cpu"), torch.float32)
 
 
 class Checks(dict):

@@ -20,7 +20,8 @@ from transom.protocol.request import Decoding, Generate, Request
 from transom.runner.device import Memory
 from transom_kernels import transfer
 from transom_kernels.cuda.chips import Chip
-from transom_kernels.reference.backend import Backend
+from transom_kernels.reference.backend import ReferenceBackend
+from transom_kernels.replay import ReplayError
 
 GPU = torch.device("cuda", 0)
 COPIES = (torch.ops.aten.to, torch.ops.aten._to_copy, torch.ops.aten.copy_)
@@ -73,10 +74,10 @@ def trace(monkeypatch, device_guard):
     trace = Trace()
     monkeypatch.setattr(type(draw_kernels.race), "run", lambda *args, **constants: trace.launch(*args, **constants))
     monkeypatch.setattr(backend, "chip_of", lambda _: Chip((9, 0), 132))
-    monkeypatch.setattr(backend.CudaBackend, "record", Backend.record)
+    monkeypatch.setattr(backend.CudaBackend, "_record", ReferenceBackend._record)
     monkeypatch.setattr(backend.CudaBackend, "replay_sizes", (4,))
     monkeypatch.setattr("transom.engine.startup.choose_backend", lambda _: backend.CudaBackend(GPU, torch.bfloat16))
-    for module in ("runner.model", "startup"):
+    for module in ("runner.model", "engine.startup"):
         monkeypatch.setattr(f"transom.{module}.measure_memory", lambda *_: Memory(1 << 30))
     monkeypatch.setattr("transom.runner.results.download", download)
     monkeypatch.setattr(torch.cuda, "Event", mock.Mock())
@@ -122,3 +123,12 @@ def test_the_trace_notices_each_kind_of_wait(trace):
         assert len(trace.waits) == 3
         with pytest.raises(RuntimeError, match=r"local_scalar|item"):
             x.sum().item()
+
+
+def test_recording_refuses_to_read_the_device_even_in_plain_code(trace):
+    from transom_kernels.cuda.backend import CudaBackend
+
+    backend = CudaBackend(GPU, torch.bfloat16)
+    x = torch.zeros(3, device=GPU)
+    with pytest.raises(ReplayError, match="on the host"):
+        backend.record(lambda: backend.plain(lambda: x * x.max().item()))

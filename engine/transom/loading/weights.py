@@ -18,8 +18,8 @@ from transom.loading.gguf.block_types import format_of
 from transom.loading.random_source import RandomSource
 from transom.loading.tensors import EMBEDDING, HEAD, TensorSource
 from transom.models.registry import FAMILIES
+from transom_kernels.backend import Backend
 from transom_kernels.quantised import Format, Quantised, Rows, dense, quantise
-from transom_kernels.reference.backend import Backend
 from transom_kernels.weights import Matrix, SideBySide
 
 _SLICE_ELEMENTS = 1 << 21

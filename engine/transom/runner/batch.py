@@ -11,9 +11,9 @@ from torch import Tensor
 from transom.description.cache_kinds import CacheKind
 from transom.description.spec import LayerSpec
 from transom.runner.inputs import Ints, StepInputs
+from transom_kernels.backend import Backend
 from transom_kernels.geometry import round_up
 from transom_kernels.paging import LayerPages, PagedRows
-from transom_kernels.reference.backend import Backend
 from transom_kernels.transfer import upload
 
 # Each row's integers travel in one array. Its vectors are these three, and then the two ends of each view.

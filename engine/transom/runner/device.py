@@ -10,7 +10,7 @@ from transom.errors import StartupError
 from transom.options import EngineOptions
 from transom.sizing.capacity import usable_bytes
 from transom.system import host
-from transom_kernels.reference.backend import Backend
+from transom_kernels.backend import Backend
 
 _CACHE_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 

@@ -20,8 +20,8 @@ from transom.runner.batch import BatchBuilder, DeviceInputs
 from transom.runner.device import Memory, cache_dtype, measure_memory
 from transom.runner.inputs import StepInputs, idle_inputs
 from transom.runner.replay import Replayer
+from transom_kernels.backend import Backend
 from transom_kernels.paging import LayerPages
-from transom_kernels.reference.backend import Backend
 
 
 class ForwardOutput(NamedTuple):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from transom.runner.batch import SEQUENCE, TOKENS, BatchBuilder, DeviceInputs
 from transom.runner.inputs import StepInputs
-from transom_kernels.reference.backend import Backend
+from transom_kernels.backend import Backend
 from transom_kernels.transfer import staged, upload
 
 

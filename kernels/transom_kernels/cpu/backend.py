@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from transom_kernels.backend import Backend, Recording, Tensors
 from transom_kernels.cpu import attention, blocks, rowwise
 from transom_kernels.cpu.head import CpuHead, ScreenedHead
 from transom_kernels.cpu.matrix import PackedMatrix, Workspace
@@ -17,7 +18,8 @@ from transom_kernels.cpu.tape import Tape
 from transom_kernels.geometry import Activation, HeadNorms
 from transom_kernels.paging import LayerPages, PagedRows
 from transom_kernels.quantised import Rows
-from transom_kernels.reference.backend import Backend, Tensors
+from transom_kernels.reference.rowwise import mix, route
+from transom_kernels.replay import operation
 from transom_kernels.weights import Head, Matrix
 
 _NO_VECTOR, _NO_MATRIX = np.empty(0, np.float32), np.empty((0, 0), np.float32)
@@ -52,17 +54,20 @@ class CpuBackend(Backend):
             return ScreenedHead(matrix, softcap)
         return CpuHead(matrix, softcap)
 
-    def record(self, forward: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], None]]:
+    def _record(self, forward: Callable[[], Tensor]) -> Recording:
         return self._workspace.tape.record(forward)
 
+    @operation
     def plain(self, function: Callable[..., Tensors], *args: Any) -> Tensors:
         return self._workspace.tape.run_plain(function, *args)
 
+    @operation
     def norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
         out = np.empty(x.shape, np.float32)
         self._run(rowwise.add_norm, x.numpy(), _NO_MATRIX, _NO_VECTOR, gain.numpy(), eps, 1.0, out)
         return torch.from_numpy(out)
 
+    @operation
     def add_norm(
         self, stream: Tensor, update: Tensor, update_gain: Tensor | None, gain: Tensor, eps: float, scale: float = 1.0
     ) -> Tensor:
@@ -70,12 +75,20 @@ class CpuBackend(Backend):
         self._run(rowwise.add_norm, stream.numpy(), update.numpy(), first_gain, gain.numpy(), eps, scale, out)
         return torch.from_numpy(out)
 
+    @operation
     def gated(self, x: Tensor, activation: Activation, up: Tensor | None = None) -> Tensor:
         gates = x.numpy()
         out = np.empty((len(gates), gates.shape[1] // (2 if up is None else 1)), np.float32)
         self._run(rowwise.gated, gates, gates if up is None else up.numpy(), np.array(activation, np.float32), out)
         return torch.from_numpy(out)
 
+    def route(self, scores: Tensor, choices: int, scales: Tensor | None) -> tuple[Tensor, ...]:
+        return self.plain(route, scores, choices, scales)
+
+    def mix(self, y: Tensor, shares: Tensor) -> Tensor:
+        return self.plain(mix, y, shares)
+
+    @operation
     def rotate_and_store(
         self, qkv: Tensor, norms: HeadNorms | None, rotation: Tensor, pages: LayerPages, rows: PagedRows | None
     ) -> Tensor:
@@ -87,6 +100,7 @@ class CpuBackend(Backend):
         self._run(blocks.rotate_and_store, fused, *norming, rotation.numpy(), *self._page_arrays(pages), *written, q)
         return torch.from_numpy(q)
 
+    @operation
     def attend(
         self,
         q: Tensor,

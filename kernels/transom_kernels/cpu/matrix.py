@@ -17,6 +17,7 @@ from transom_kernels.cpu.tape import Tape
 from transom_kernels.cpu.tile import expander, multiplier
 from transom_kernels.geometry import ceil_div
 from transom_kernels.quantised import Quantised, Rows
+from transom_kernels.replay import operation
 
 
 class Workspace(NamedTuple):
@@ -50,16 +51,19 @@ class PackedMatrix:
     def padded(self, x: Tensor) -> Array:
         return self._with_width(x.numpy(), self.depth)
 
+    @operation
     def linear(self, x: Tensor) -> Tensor:
         out = np.empty((x.shape[0], len(self.panels) * PANEL), np.float32)
         self.workspace.tape.run(products.product, self.padded(x), self.panels, self.recipe, out)
         return torch.from_numpy(self._with_width(out, self.outputs))
 
+    @operation
     def rows(self, ids: Tensor) -> Tensor:
         out = np.empty((ids.shape[0], self.inputs), np.float32)
         self.workspace.tape.run(products.gather, self.panels, expander(self.layout), self.depth, ids.numpy(), out)
         return torch.from_numpy(out)
 
+    @operation
     def grouped(self, x: Tensor, experts: Tensor, outputs: int) -> Tensor:
         out = np.empty((experts.numel(), outputs), np.float32)
         self.workspace.tape.run(products.grouped, self.padded(x), self.panels, self.recipe, experts.numpy(), out)

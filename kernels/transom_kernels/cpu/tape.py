@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from transom_kernels.reference.backend import Tensors
+from transom_kernels.backend import Recording, Tensors
+from transom_kernels.replay import ReplayError
 
 
 class Tape:
@@ -21,12 +22,20 @@ class Tape:
 
     def run_plain(self, function: Callable[..., Tensors], *args: Any) -> Tensors:
         """For torch code, which makes its own results."""
-        result = function(*args)
-        if self._calls is not None:
-            self._calls.append((_refill, (result, function, args)))
+        calls = self._calls
+        if calls is None:
+            return function(*args)
+        self._calls = None  # a replay runs the function whole, with any kernels that it calls
+        try:
+            result = function(*args)
+        finally:
+            self._calls = calls
+        if not all(isinstance(each, Tensor) for each in (result if isinstance(result, tuple) else [result])):
+            raise ReplayError("`plain` must return tensors, since a replay can renew nothing else.")
+        calls.append((_refill, (result, function, args)))
         return result
 
-    def record(self, forward: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], None]]:
+    def record(self, forward: Callable[[], Tensor]) -> Recording:
         calls = self._calls = []
         try:
             result = forward()
@@ -37,7 +46,7 @@ class Tape:
             for kernel, args in calls:
                 kernel(*args)
 
-        return result, replay
+        return Recording(result, replay)
 
 
 def _entry(kernel: Any) -> Any:

@@ -15,6 +15,7 @@ from transom_kernels.cuda.routing import mix, sort_by_expert
 from transom_kernels.geometry import ceil_div, round_up
 from transom_kernels.quantised import Quantised, Rows
 from transom_kernels.reference.matrix import PlainMatrix
+from transom_kernels.replay import operation
 
 _MOST_PACKED_ROWS = 256  # with more, widening the weights once costs less than doing so for each tile of rows
 _WIDENED_ELEMENTS = 32 << 20  # at a time
@@ -67,6 +68,7 @@ class DenseMatrix(PlainMatrix):
         assert isinstance(self.weight, Tensor)
         self._packed = Packing(outputs, self.weight.shape[1]), Parts(self.weight)
 
+    @operation
     def grouped(self, x: Tensor, experts: Tensor, outputs: int) -> Tensor:
         return _grouped(*self._packed, x, experts, outputs)
 
@@ -96,6 +98,7 @@ class PackedMatrix:
             (torch.inf, self._in_fp8 if in_fp8 else self._widening),
         ]
 
+    @operation
     def linear(self, x: Tensor) -> Tensor:
         if not self._compiled:
             self._compiled = True
@@ -103,12 +106,14 @@ class PackedMatrix:
                 multiply(x[:0])
         return next(multiply for most, multiply in self._products if len(x) <= most)(x)
 
+    @operation
     def rows(self, ids: Tensor) -> Tensor:
         out = ids.new_empty(len(ids), self._packing.inputs, dtype=self._dtype)
         grid = (ceil_div(len(ids), 64), ceil_div(self._packing.inputs, 8 * STRIP.value))
         launch(unpack_rows, grid, self._parts, ids.int(), len(ids), out, P=self._packing, ROWS=64)
         return out
 
+    @operation
     def grouped(self, x: Tensor, experts: Tensor, outputs: int) -> Tensor:
         return _grouped(self._packing, self._parts, x, experts, outputs)
 

@@ -7,24 +7,14 @@ from torch import Tensor
 
 from transom_kernels.geometry import BLOCK_TOKENS, HeadNorms
 from transom_kernels.paging import LayerPages, PagedRows
+from transom_kernels.reference.rowwise import rms_norm
 
 HIGHEST_CODE = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
-
-
-def rms_norm(x: Tensor, gain: Tensor | float, eps: float) -> Tensor:
-    x = x.float()
-    return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + eps) * gain
 
 
 def rotate_and_store(
     qkv: Tensor, norms: HeadNorms | None, rotation: Tensor, pages: LayerPages, rows: PagedRows | None
 ) -> Tensor:
-    """Norm and rotate queries and keys, write keys and values, and return the queries.
-
-    `rotation` is `[rows, key width]`: cosines, then sines. The result is `[rows, query heads, query width]`. With no
-    `rows`, the layer reads another's pages, and `qkv` holds only queries. A block is always written from its first
-    token on.
-    """
     shape = pages.shape
 
     def turned(x: Tensor, which: int) -> Tensor:
@@ -52,10 +42,6 @@ def rotate_and_store(
 def attend(
     q: Tensor, pages: LayerPages, rows: PagedRows, scale: float, softcap: float | None, sinks: Tensor | None = None
 ) -> Tensor:
-    """Attention over pages alone: `[rows, query heads, query width]` to `[rows, query heads * value width]`.
-
-    A sink is a query head's extra score, in float32. It is neither scaled nor capped, and has no value.
-    """
     shape = pages.shape
     out = q.new_empty(len(q), q.shape[1] * shape.value_width)
     for start, count in rows.tiles(256).tolist():

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from transom_kernels.quantised import Quantised, Rows, dense
+from transom_kernels.replay import operation
 
 
 class PlainMatrix:
@@ -27,12 +28,15 @@ class PlainMatrix:
         self.nbytes = sum(whole.nbytes for whole in wholes)
         self._dtype = dtype
 
+    @operation
     def linear(self, x: Tensor) -> Tensor:
         return functional.linear(x, dense(self.weight).to(x.dtype))
 
+    @operation
     def rows(self, ids: Tensor) -> Tensor:
         return dense(self.weight[ids]).to(self._dtype)
 
+    @operation
     def grouped(self, x: Tensor, experts: Tensor, outputs: int) -> Tensor:
         chosen = experts.flatten()
         x = x if len(x) == len(chosen) else x.repeat_interleave(experts.shape[1], dim=0)

@@ -21,7 +21,7 @@ from transom.runner.device import choose_backend
 from transom.runner.distributed.group import LinkedShard
 from transom.runner.model import Model
 from transom.system.children import start_child, stop_child
-from transom_kernels.reference.backend import Backend
+from transom_kernels.backend import Backend
 
 
 class Followers:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, distributed
 
 from transom.description.shard import Shard
+from transom_kernels.backend import Backend
 from transom_kernels.geometry import ceil_div
-from transom_kernels.reference.backend import Backend
 from transom_kernels.weights import Matrix
 
 _PATIENCE = timedelta(minutes=10)
