@@ -1,5 +1,6 @@
 """The operations that models are written in. `reference` defines what each one computes."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar, final
@@ -36,6 +37,10 @@ class Backend(ABC):
         self.device = device
         self.dtype = dtype  # of weights that are not quantised
         self.activation_dtype = dtype
+
+    def stepping(self) -> contextlib.AbstractContextManager[None]:
+        """Entered around each step, on the thread that runs it. Loading and media encoders stay outside."""
+        return contextlib.nullcontext()
 
     @final
     def record(self, forward: Callable[[], Tensor]) -> Recording:

@@ -62,17 +62,17 @@ def test_sizes():
 PORTABLE_RUN = """
 import sys
 sys.modules.update(dict.fromkeys(["triton", "fastapi", "uvicorn", "pydantic", "gguf"]))
-import numba, torch
+import torch
 torch.backends.mkldnn.enabled = False
 from transom import LLM, SamplingParams
 params = SamplingParams(max_tokens=40, top_k=20, seed=0, ignore_eos=True)
 results = LLM(sys.argv[1], device="cpu", dtype="float32").generate([list(range(60)), [5]], params)
-print(numba.threading_layer(), [result.outputs[0].token_ids for result in results])
+print([result.outputs[0].token_ids for result in results])
 """
 
 
 def test_without_triton_onednn_or_openmp(load, tiny_folder):
-    """As on a Mac: numba's own thread pool. test_cpu_tiles.py has the code for other chips."""
+    """As on a Mac. test_cpu_tiles.py has the code for other chips."""
     env = os.environ | {"NUMBA_THREADING_LAYER": "workqueue", "OMP_NUM_THREADS": "2"}
     done = subprocess.run(
         [sys.executable, "-c", PORTABLE_RUN, tiny_folder("gemma2")], env=env, capture_output=True, text=True
@@ -80,4 +80,4 @@ def test_without_triton_onednn_or_openmp(load, tiny_folder):
     assert done.returncode == 0, done.stderr
     params = SamplingParams(max_tokens=40, top_k=20, seed=0, ignore_eos=True)
     results = load(tiny_folder("gemma2")).generate([list(range(60)), [5]], params)
-    assert done.stdout == f"workqueue {[result.outputs[0].token_ids for result in results]}\n"
+    assert done.stdout == f"{[result.outputs[0].token_ids for result in results]}\n"

@@ -84,5 +84,5 @@ def test_a_model_that_multiplies_by_one_outside_the_tape(name, load, tiny_folder
 
 def test_a_new_operation_must_be_written_for_each_back_end():
     concrete = {name for name in vars(Backend) if callable(getattr(Backend, name))} - Backend.__abstractmethods__
-    assert concrete == {"__init__", "record"}
+    assert concrete == {"__init__", "record", "stepping"}
     assert CpuBackend.__bases__ == (Backend,)

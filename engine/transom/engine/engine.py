@@ -100,10 +100,11 @@ class Engine:
         try:
             self._prepare()
             started_at = time.perf_counter()
-            step = self._scheduler.schedule(self._propose_drafts())
-            for copy in step.copies:
-                self.loaded.model.copy_page(copy.source, copy.target)
-            self._run(step, started_at)
+            with self.loaded.model.backend.stepping():
+                step = self._scheduler.schedule(self._propose_drafts())
+                for copy in step.copies:
+                    self.loaded.model.copy_page(copy.source, copy.target)
+                self._run(step, started_at)
         except Exception as error:  # in the bookkeeping itself, which can then be trusted for nobody
             message = describe_fault(error, logger)
             self._check_device(error)

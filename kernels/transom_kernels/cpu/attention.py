@@ -4,13 +4,13 @@ Keys are taken in spans fixed by absolute position. Each span gets a softmax of 
 order. A row's result is therefore the same, bit for bit, however rows are tiled and spans are shared among threads.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numba import prange
 
+from transom_kernels.cpu import team
 from transom_kernels.cpu.blocks import block_start
-from transom_kernels.cpu.compiling import in_order, parallel, serial
+from transom_kernels.cpu.compiling import in_order, serial
 from transom_kernels.cpu.panels import PANEL
 from transom_kernels.cpu.primitives import (
     Array,
@@ -21,8 +21,6 @@ from transom_kernels.cpu.primitives import (
     largest,
     narrowed,
     soft_cap,
-    take_ticket,
-    ticket_counter,
     viewed,
 )
 from transom_kernels.cpu.tile import ONE_PIECE, multiply
@@ -31,6 +29,25 @@ from transom_kernels.geometry import BLOCK_TOKENS
 TILE_QUERIES = 48  # query vectors (tokens times grouped heads) that share each block read
 _SPAN = 128
 _PEAK, _TOTAL = -2, -1  # a partial result is a row of weighted values that ends with these two
+_UNITS_PER_THREAD = 4  # enough to keep threads level
+_MOST_PARTIAL_BYTES = 8 << 20
+
+
+class _Call(NamedTuple):
+    """The arguments of `attend`. A *unit* of its work is one tile of rows for one key-value head."""
+
+    q: Array
+    arena: Array
+    geometry: Array
+    table: Array
+    sequence: Array
+    first: Array
+    last: Array
+    tiles: Array
+    scale: float
+    cap: float
+    sinks: Array
+    out: Array
 
 
 @serial
@@ -75,18 +92,21 @@ def _add_value_scores(q: Array, geometry: Array, block: Pointer, out: Pointer, s
 
 
 @serial
-def _attend_span(
-    q: Array,
-    arena: Array,
-    geometry: Array,
-    table: Array,
-    head: int,
-    first: Array,
-    last: Array,
-    span: int,
-    cap: float,
-    partials: Array,
-) -> None:
+def _unit(c: _Call, unit: int) -> tuple[slice, int]:
+    """Its rows, and its head."""
+    tile, head = divmod(unit, c.geometry[0].heads)
+    start, count = c.tiles[tile]
+    return slice(start, start + count), head
+
+
+@serial
+def _attend_span(c: _Call, unit: int, q: Array, span: int, partials: Array) -> None:
+    """`q` is the unit's scaled queries."""
+    rows, head = _unit(c, unit)
+    first = c.first[rows]
+    last = c.last[rows]
+    table = c.table[c.sequence[rows.start]]
+    geometry = c.geometry
     g = geometry[0]
     origin = span * _SPAN
     low = max(first.min(), origin) // BLOCK_TOKENS * BLOCK_TOKENS
@@ -97,7 +117,7 @@ def _attend_span(
     starts[blocks] = starts[0] + g.values_offset
 
     scores = np.empty((len(q), _SPAN), np.float32)
-    base, stride, columns, width = at(arena, 0), scores.shape[1], at(scores, low - origin), np.int64(PANEL)
+    base, stride, columns, width = at(c.arena, 0), scores.shape[1], at(scores, low - origin), np.int64(PANEL)
     keys, whole = (base, at(starts, 0), blocks), (at(ONE_PIECE, 0), np.int64(1), g.cached_key_width)
     multiply(g.multiplier, (at(q, 0), len(q), q.shape[1]), keys, whole, (columns, stride, width))
     for block in range(blocks):
@@ -110,7 +130,7 @@ def _attend_span(
     for token in range(len(first)):
         start, stop = max(first[token] - origin, 0), min(last[token] + 1 - origin, _SPAN)
         for row in range(token * group, (token + 1) * group):
-            partials[row, _PEAK], partials[row, _TOTAL] = _softmax(at(scores, row * _SPAN), start, stop, cap)
+            partials[row, _PEAK], partials[row, _TOTAL] = _softmax(at(scores, row * _SPAN), start, stop, c.cap)
 
     for block in range(blocks):
         _unscale(geometry, at(base, starts[block]), np.int64(1), at(columns, block * BLOCK_TOKENS), len(q), stride)
@@ -139,91 +159,119 @@ def _merge(merged: Array, partials: Array) -> None:
 
 
 @serial
-def _no_partials(queries: int, value_width: int, sinks: Array, head: int, group: int) -> Array:
-    merged = np.zeros((queries, (-(-value_width // PANEL) + 1) * PANEL), np.float32)
-    for row in range(queries):
-        merged[row, _PEAK] = sinks[head * group + row % group] if len(sinks) else -np.inf
-        merged[row, _TOTAL] = len(sinks) > 0
+def _group(c: _Call) -> int:
+    """How many query heads share a key-value head."""
+    return int(c.q.shape[1] // c.geometry[0].heads)
+
+
+@serial
+def _partial_width(c: _Call) -> int:
+    return int((-(-c.out.shape[2] // PANEL) + 1) * PANEL)
+
+
+@serial
+def _before_any_span(c: _Call, unit: int) -> Array:
+    """The partial result of no keys at all: empty, or the sink alone."""
+    rows, head = _unit(c, unit)
+    group = _group(c)
+    merged = np.zeros(((rows.stop - rows.start) * group, _partial_width(c)), np.float32)
+    for query in range(len(merged)):
+        if len(c.sinks):
+            merged[query, _PEAK] = c.sinks[head * group + query % group]
+            merged[query, _TOTAL] = 1
+        else:
+            merged[query, _PEAK] = -np.inf
     return merged
 
 
 @serial
-def _scaled_queries(q: Array, geometry: Array, head: int, scale: float) -> Array:
-    group = q.shape[1] // geometry[0].heads
-    tile = np.empty((len(q) * group, q.shape[2]), np.float32)
-    for row in range(len(tile)):
-        source, target = at(q[row // group, head * group + row % group], 0), at(tile[row], 0)
-        for i in range(tile.shape[1]):
-            target[i] = source[i] * np.float32(scale)
-    rounded: Array = narrowed(tile) if geometry[0].pairs else tile
+def _scaled_queries(c: _Call, unit: int) -> Array:
+    rows, head = _unit(c, unit)
+    group = _group(c)
+    q = c.q[rows]
+    scale = np.float32(c.scale)
+    scaled = np.empty((len(q) * group, q.shape[2]), np.float32)
+    for query in range(len(scaled)):
+        source = at(q[query // group, head * group + query % group], 0)
+        target = at(scaled[query], 0)
+        for i in range(scaled.shape[1]):
+            target[i] = source[i] * scale
+    rounded: Array = narrowed(scaled) if c.geometry[0].pairs else scaled
     return rounded
 
 
 @in_order
-def _finish(merged: Array, head: int, out: Array) -> None:
-    group = len(merged) // len(out)
-    for row in range(len(merged)):
-        source, target = at(merged[row], 0), at(out[row // group, head * group + row % group], 0)
-        scale = np.float32(1) / merged[row, _TOTAL]
+def _finish(c: _Call, unit: int, merged: Array) -> None:
+    rows, head = _unit(c, unit)
+    group = _group(c)
+    out = c.out[rows]
+    for query in range(len(merged)):
+        source = at(merged[query], 0)
+        target = at(out[query // group, head * group + query % group], 0)
+        scale = np.float32(1) / merged[query, _TOTAL]
         for i in range(out.shape[2]):
             target[i] = source[i] * scale
 
 
 @serial
-def _spans(first: Array, last: Array) -> tuple[int, int]:
-    return first.min() // _SPAN, last.max() // _SPAN + 1
+def _spans(c: _Call, unit: int) -> tuple[int, int]:
+    """The first span that a unit sees, and how many."""
+    rows, _ = _unit(c, unit)
+    low = c.first[rows].min() // _SPAN
+    return low, c.last[rows].max() // _SPAN + 1 - low
 
 
 @serial
-def _attend_tile(
-    q: Array,
-    arena: Array,
-    geometry: Array,
-    table: Array,
-    head: int,
-    first: Array,
-    last: Array,
-    scale: float,
-    cap: float,
-    sinks: Array,
-    out: Array,
-) -> None:
-    tile = _scaled_queries(q, geometry, head, scale)
-    merged = _no_partials(len(tile), out.shape[2], sinks, head, len(tile) // len(q))
+def _attend_whole(item: int, c: _Call, first_unit: int) -> None:
+    unit = first_unit + item
+    q = _scaled_queries(c, unit)
+    merged = _before_any_span(c, unit)
     partials = np.zeros_like(merged)
-    low, high = _spans(first, last)
-    for span in range(low, high):
-        _attend_span(tile, arena, geometry, table, head, first, last, span, cap, partials)
+    low, count = _spans(c, unit)
+    for span in range(low, low + count):
+        _attend_span(c, unit, q, span, partials)
         _merge(merged, partials)
-    _finish(merged, head, out)
+    _finish(c, unit, merged)
 
 
-@parallel
-def _attend_tile_split(
-    q: Array,
-    arena: Array,
-    geometry: Array,
-    table: Array,
-    head: int,
-    first: Array,
-    last: Array,
-    scale: float,
-    cap: float,
-    sinks: Array,
-    out: Array,
-) -> None:
-    tile = _scaled_queries(q, geometry, head, scale)
-    merged = _no_partials(len(tile), out.shape[2], sinks, head, len(tile) // len(q))
-    low, high = _spans(first, last)
-    partials = np.zeros((high - low, merged.shape[0], merged.shape[1]), np.float32)
-    for i in prange(high - low):
-        _attend_span(tile, arena, geometry, table, head, first, last, low + np.int64(i), cap, partials[i])
-    for i in range(high - low):
-        _merge(merged, partials[i])
-    _finish(merged, head, out)
+@serial
+def _attend_one_span(item: int, c: _Call, first_unit: int, partials: Array) -> None:
+    """`partials` is `[units, spans, queries, width]`, with room for the unit that has most of each."""
+    own, index = divmod(item, partials.shape[1])
+    unit = first_unit + own
+    low, count = _spans(c, unit)
+    if index < count:
+        q = _scaled_queries(c, unit)
+        partials[own, index, :, -PANEL:] = 0  # merged with the rest, where a stray subnormal would be slow
+        _attend_span(c, unit, q, low + index, partials[own, index])
 
 
-@parallel
+@serial
+def _merge_spans(item: int, c: _Call, first_unit: int, partials: Array) -> None:
+    unit = first_unit + item
+    merged = _before_any_span(c, unit)
+    _, count = _spans(c, unit)
+    for index in range(count):
+        _merge(merged, partials[item, index])
+    _finish(c, unit, merged)
+
+
+@serial
+def _attend_split(c: _Call, units: int) -> None:
+    """The first `units`, with an item for each span."""
+    spans = queries = 1
+    for unit in range(units):
+        rows, _ = _unit(c, unit)
+        spans = max(spans, _spans(c, unit)[1])
+        queries = max(queries, (rows.stop - rows.start) * _group(c))
+    at_once = max(1, _MOST_PARTIAL_BYTES // (4 * spans * queries * _partial_width(c)))
+    for first_unit in range(0, units, at_once):
+        partials = np.empty((min(at_once, units - first_unit), spans, queries, _partial_width(c)), np.float32)
+        team.share(_attend_one_span, len(partials) * spans, (c, first_unit, partials))
+        team.share(_merge_spans, len(partials), (c, first_unit, partials))
+
+
+@serial
 def attend(
     q: Array,
     arena: Array,
@@ -237,26 +285,10 @@ def attend(
     cap: float,
     sinks: Array,
     out: Array,
-    threads: int,
 ) -> None:
-    heads = geometry[0].heads
-    items = len(tiles) * heads
-    shared = items % threads if items < 4 * threads else 0  # too few to balance: all threads share each odd one
-    counter = ticket_counter()
-    if items > shared:
-        for _ in prange(threads):
-            while True:
-                item = shared + take_ticket(counter)
-                if item >= items:
-                    break
-                start, count = tiles[item // heads]
-                rows, pages = slice(start, start + count), table[sequence[start]]
-                _attend_tile(
-                    q[rows], arena, geometry, pages, item % heads, first[rows], last[rows], scale, cap, sinks, out[rows]
-                )
-    for odd in range(shared):
-        top, height = tiles[odd // heads]
-        run, own = slice(top, top + height), table[sequence[top]]
-        _attend_tile_split(
-            q[run], arena, geometry, own, odd % heads, first[run], last[run], scale, cap, sinks, out[run]
-        )
+    c = _Call(q, arena, geometry, table, sequence, first, last, tiles, scale, cap, sinks, out)
+    threads = team.size()
+    units = len(tiles) * geometry[0].heads
+    split = units % threads if units < _UNITS_PER_THREAD * threads else 0  # those that would leave threads idle
+    team.share(_attend_whole, units - split, (c, split))
+    _attend_split(c, split)

@@ -1,7 +1,8 @@
 """Hands tensors to the numba kernels."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numba
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from transom_kernels.backend import Backend, Recording, Tensors
-from transom_kernels.cpu import attention, blocks, rowwise
+from transom_kernels.cpu import attention, blocks, rowwise, team
 from transom_kernels.cpu.head import CpuHead, ScreenedHead
 from transom_kernels.cpu.matrix import PackedMatrix, Workspace
 from transom_kernels.cpu.memory import Slabs, untouched_zeros
@@ -34,13 +35,25 @@ class CpuBackend(Backend):
     def __init__(self, dtype: torch.dtype, threads: int) -> None:
         super().__init__(torch.device("cpu"), dtype)
         self.activation_dtype = torch.float32
-        self._threads = min(threads, numba.config.NUMBA_NUM_THREADS)
-        numba.set_num_threads(self._threads)
-        torch.set_num_threads(self._threads)
-        self._workspace = Workspace(self._threads, Slabs(), Tape())
+        self._threads = threads
+        team.resize(threads)
+        torch.set_num_threads(threads)
+        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # for packing weights
+        self._workspace = Workspace(Slabs(), Tape())
         self._run = self._workspace.tape.run
         self._page_arrays = functools.cache(blocks.arrays_of_pages)
         self._row_arrays = functools.lru_cache(maxsize=4)(blocks.arrays_of_rows)
+
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[None]:
+        """torch keeps to one thread. Its others would spin against the team, and wait for each other to arrive."""
+        team.resize(self._threads)
+        outside = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(outside)
 
     def arena(self, pages: int, page_elements: int, dtype: torch.dtype) -> Tensor:
         return untouched_zeros(pages * page_elements * dtype.itemsize).view(dtype).view(pages, -1)
@@ -117,5 +130,5 @@ class CpuBackend(Backend):
         tiles = rows.tiles(max(1, attention.TILE_QUERIES * pages.shape.heads // heads)).numpy()
         scoring = (scale, float(softcap or 0), _NO_VECTOR if sinks is None else sinks.numpy())
         paging = (*self._page_arrays(pages), table, sequence, first, last, tiles)
-        self._run(attention.attend, queries, *paging, *scoring, out, self._threads)
+        self._run(attention.attend, queries, *paging, *scoring, out)
         return torch.from_numpy(out.reshape(count, heads * pages.shape.value_width))

@@ -6,9 +6,9 @@ Keys are one panel whose columns are the 16 tokens. Values are a panel for every
 
 import numpy as np
 import torch
-from numba import prange
 
-from transom_kernels.cpu.compiling import parallel, serial
+from transom_kernels.cpu import team
+from transom_kernels.cpu.compiling import serial
 from transom_kernels.cpu.panels import PANEL, input_dtype
 from transom_kernels.cpu.primitives import (
     Array,
@@ -21,7 +21,7 @@ from transom_kernels.cpu.primitives import (
     panel_index,
     viewed,
 )
-from transom_kernels.cpu.rowwise import rms_scale
+from transom_kernels.cpu.rowwise import cut_rows, rms_scale
 from transom_kernels.cpu.tile import MULTIPLIER, multiplier, transposer
 from transom_kernels.geometry import BLOCK_TOKENS
 from transom_kernels.paging import LayerPages, PagedRows
@@ -34,6 +34,7 @@ _GEOMETRY = np.dtype(
     + [(name, np.int64) for name in ("itemsize", "highest", "pairs", "transpose")]
     + [MULTIPLIER]
 )
+_COST_PER_ELEMENT = 2  # of a rotation and a store, in those of a norm
 _HIGHEST_INT8 = HIGHEST_CODE[torch.int8]
 
 
@@ -152,7 +153,34 @@ def _rotate_row(
             _store(whole if which else kept, geometry, at(blocks, head * g.head), token, which == 1)
 
 
-@parallel
+@serial
+def _rotate_rows(
+    item: int,
+    rows: int,
+    qkv: Array,
+    gains: Array,
+    eps: float,
+    norm_values: bool,
+    rotation: Array,
+    arena: Array,
+    geometry: Array,
+    starts: Array,
+    tokens: Array,
+    q: Array,
+) -> None:
+    for row in range(item * rows, min((item + 1) * rows, len(qkv))):
+        blocks = at(arena, starts[row])
+        _rotate_row(qkv[row], gains, eps, norm_values, rotation[row], geometry, blocks, tokens[row], q[row])
+
+
+@serial
+def _clear_block(item: int, arena: Array, starts: Array, nbytes: int) -> None:
+    block = at(arena, starts[item])
+    for i in range(nbytes):
+        block[i] = 0
+
+
+@serial
 def rotate_and_store(
     qkv: Array,
     gains: Array,
@@ -175,13 +203,6 @@ def rotate_and_store(
         if tokens[row] == 0:  # attention multiplies whole blocks, and a zero weight would not hide a stale NaN
             fresh[fresh_count] = starts[row]
             fresh_count += 1
-    if fresh_count:
-        for b in prange(fresh_count):  # threads share the page faults
-            block = at(arena, fresh[b])
-            for i in range(geometry[0].block):
-                block[i] = 0
-    if len(qkv) == 1:
-        _rotate_row(qkv[0], gains, eps, norm_values, rotation[0], geometry, at(arena, starts[0]), tokens[0], q[0])
-        return
-    for r in prange(len(qkv)):
-        _rotate_row(qkv[r], gains, eps, norm_values, rotation[r], geometry, at(arena, starts[r]), tokens[r], q[r])
+    team.share(_clear_block, fresh_count, (arena, fresh, geometry[0].block))
+    rows, items = cut_rows(len(qkv), _COST_PER_ELEMENT * qkv.shape[1])
+    team.share(_rotate_rows, items, (rows, qkv, gains, eps, norm_values, rotation, arena, geometry, starts, tokens, q))

@@ -3,9 +3,9 @@
 from typing import Any
 
 import numpy as np
-from numba import prange
 
-from transom_kernels.cpu.compiling import in_order, parallel, serial
+from transom_kernels.cpu import team
+from transom_kernels.cpu.compiling import in_order, serial
 from transom_kernels.cpu.primitives import Array, at, bits_of_float, exp, largest
 from transom_kernels.sampling import HASH_MULTIPLIERS, NOT_FINITE, Sampling
 
@@ -207,7 +207,12 @@ def _draw_row(logits: Array, sampling: Sampling, row: int) -> int:
     return int(draw(gather(scores, tokens), tokens, sampling, row))
 
 
-@parallel
+@serial
+def _draw_into(row: int, logits: Array, sampling: Sampling, out: Array) -> None:
+    out[row] = _draw_row(logits[row], sampling, row)
+
+
+@serial
 def draw_rows(logits: Array, fields: tuple[Array, ...], out: Array) -> None:
-    for row in prange(len(logits)):
-        out[row] = _draw_row(logits[row], Sampling(*fields), np.int64(row))
+    """`fields` are those of a `Sampling`, which numba takes faster as a plain tuple."""
+    team.share(_draw_into, len(logits), (logits, Sampling(*fields), out))

@@ -9,11 +9,10 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
-from transom_kernels.cpu import draw
-from transom_kernels.cpu.compiling import parallel, serial
+from transom_kernels.cpu import draw, team
+from transom_kernels.cpu.compiling import serial
 from transom_kernels.cpu.matrix import PackedMatrix
 from transom_kernels.cpu.panels import PANEL, input_dtype
 from transom_kernels.cpu.primitives import Array, at, call, magnitude, soft_cap
@@ -98,16 +97,21 @@ def _round_row(weights: Array, codes: Array, scales: Array) -> tuple[float, floa
     return np.sqrt(error) * (1 + _FLOAT_ERROR * len(codes)), np.sqrt(length)
 
 
-@parallel
+@serial
+def _round_panel(index: int, panels: Array, expand: int, depth: int, codes: Array, scales: Array, norms: Array) -> None:
+    wide = np.empty((depth, PANEL), np.float32)
+    weights = np.empty(depth, np.float32)
+    call(expand, (at(panels[index], 0), depth, at(wide, 0)))
+    for column in range(PANEL):
+        row = index * PANEL + column
+        for k in range(depth):
+            weights[k] = wide[k, column]
+        norms[_ERROR, row], norms[_LENGTH, row] = _round_row(weights, codes[row], scales[row])
+
+
+@serial
 def _round_panels(panels: Array, expand: int, depth: int, codes: Array, scales: Array, norms: Array) -> None:
-    for index in prange(len(panels)):
-        wide, weights = np.empty((depth, PANEL), np.float32), np.empty(depth, np.float32)
-        call(expand, (at(panels[index], 0), depth, at(wide, 0)))
-        for column in range(PANEL):
-            row = np.int64(index) * PANEL + column
-            for k in range(depth):
-                weights[k] = wide[k, column]
-            norms[_ERROR, row], norms[_LENGTH, row] = _round_row(weights, codes[row], scales[row])
+    team.share(_round_panel, len(panels), (panels, expand, depth, codes, scales, norms))
 
 
 @serial
@@ -181,7 +185,23 @@ def _draw_screened_row(
     return int(draw.draw(scores, tokens, sampling, row))
 
 
-@parallel
+@serial
+def _draw_screened_into(
+    row: int,
+    x: Array,
+    rounded: Array,
+    panels: Array,
+    recipe: Array,
+    norms: Array,
+    sums: Array,
+    cap: float,
+    sampling: Sampling,
+    out: Array,
+) -> None:
+    out[row] = _draw_screened_row(x[row], rounded[row : row + 1], panels, recipe, norms, sums[row], cap, sampling, row)
+
+
+@serial
 def _draw_screened(
     x: Array,
     rounded: Array,
@@ -193,7 +213,4 @@ def _draw_screened(
     fields: tuple[Array, ...],
     out: Array,
 ) -> None:
-    for i in prange(len(x)):
-        row = np.int64(i)
-        own = rounded[row : row + 1]
-        out[i] = _draw_screened_row(x[i], own, panels, recipe, norms, sums[i], cap, Sampling(*fields), row)
+    team.share(_draw_screened_into, len(x), (x, rounded, panels, recipe, norms, sums, cap, Sampling(*fields), out))

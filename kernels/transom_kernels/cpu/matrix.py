@@ -23,7 +23,6 @@ from transom_kernels.replay import operation
 class Workspace(NamedTuple):
     """What one back end's matrices share."""
 
-    threads: int
     slabs: Slabs
     tape: Tape
 
@@ -45,7 +44,7 @@ class PackedMatrix:
             filled += len(rows)
         sum_depth = self.layout.sum_depth if isinstance(self.layout, Packing) else 0
         rounding = (input_dtype(self.layout) == dtype for dtype in (torch.int16, torch.bfloat16))
-        described = (multiplier(self.layout), self.depth, *rounding, sum_depth, workspace.threads)
+        described = (multiplier(self.layout), self.depth, *rounding, sum_depth)
         self.recipe = np.array([described], products.RECIPE)
 
     def padded(self, x: Tensor) -> Array:

@@ -62,22 +62,6 @@ def call(_typing: Any, _address: Any, arguments: Any) -> Any:
 
 
 @intrinsic
-def take_ticket(_typing: Any, counter: Any) -> Any:
-    """The next work item. Threads that pull their own work stay level when one of them is interrupted."""
-
-    def generate(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        address = context.make_array(counter)(context, builder, args[0]).data
-        return builder.atomic_rmw("add", address, ir.IntType(64)(1), "monotonic")
-
-    return types.int64(counter), generate
-
-
-@serial
-def ticket_counter() -> Array:
-    return np.zeros(1, np.int64)
-
-
-@intrinsic
 def _float_from_bits(_typing: Any, _bits: Any) -> Any:
     return types.float32(types.int32), lambda _context, builder, _sig, args: builder.bitcast(args[0], ir.FloatType())
 

@@ -1,9 +1,9 @@
 """Shares a matrix product among threads."""
 
 import numpy as np
-from numba import prange
 
-from transom_kernels.cpu.compiling import parallel, serial
+from transom_kernels.cpu import team
+from transom_kernels.cpu.compiling import serial
 from transom_kernels.cpu.panels import PANEL
 from transom_kernels.cpu.primitives import (
     Array,
@@ -13,15 +13,14 @@ from transom_kernels.cpu.primitives import (
     copy,
     magnitude,
     narrow,
-    take_ticket,
-    ticket_counter,
     viewed,
 )
+from transom_kernels.cpu.rowwise import cut_rows
 from transom_kernels.cpu.tile import ABREAST, ABREAST_ROWS, MULTIPLIER, ONE_PIECE, multiply
 from transom_kernels.cpu.vectors import FEATURES
 
 # numba takes a record faster than a tuple or many arguments.
-RECIPE = np.dtype([MULTIPLIER, *((name, np.int64) for name in ("depth", "integer", "pairs", "sum_depth", "threads"))])
+RECIPE = np.dtype([MULTIPLIER, *((name, np.int64) for name in ("depth", "integer", "pairs", "sum_depth"))])
 HIGHEST_INPUT = 32767
 
 _ROW_BLOCK = 64 if "+avx512f" in FEATURES else 72  # whole tiles, which stay in the L2 cache as weights stream past
@@ -48,7 +47,13 @@ def _round_row(x: Array, recipe: Array, out: Array) -> None:
             out[depth // 2 + 1 + start // sum_depth] = total
 
 
-@parallel
+@serial
+def _round_rows(item: int, rows: int, x: Array, recipe: Array, out: Array) -> None:
+    for row in range(item * rows, min((item + 1) * rows, len(x))):
+        _round_row(x[row], recipe, out[row])
+
+
+@serial
 def round_inputs(x: Array, recipe: Array) -> Array:
     """To the layout's `input_dtype`. A row of 16-bit integers ends with their scale and their sums, as float32."""
     r = recipe[0]
@@ -56,12 +61,8 @@ def round_inputs(x: Array, recipe: Array) -> Array:
         return x
     sum_depth = r.sum_depth
     out = np.empty((len(x), r.depth // 2 + 16 + (r.depth // sum_depth if sum_depth else 0)), np.float32)
-    if len(x) <= 4:
-        for row in range(len(x)):
-            _round_row(x[row], recipe, out[row])
-    else:
-        for i in prange(len(x)):
-            _round_row(x[i], recipe, out[i])
+    rows, items = cut_rows(len(x), r.depth)
+    team.share(_round_rows, items, (rows, x, recipe, out))
     return out
 
 
@@ -80,39 +81,41 @@ def panel_product(x: Array, panels: Array, recipe: Array, index: int, out: Array
 
 
 @serial
-def _work(x: Array, panels: Array, recipe: Array, jobs: Array, out: Array, counter: Array) -> None:
+def _multiply_part(
+    item: int, part_panels: int, x: Array, panels: Array, recipe: Array, jobs: Array, out: Array
+) -> None:
+    """One job's rows times one run of its panels."""
     width = out.shape[1] // PANEL
-    r, size = recipe[0], panels.shape[1]
-    pieces = -(-r.threads * _ITEMS_PER_THREAD // min(len(jobs), 4))
-    if len(x) <= ABREAST_ROWS * len(jobs):  # streams that are read abreast should be long
-        pieces = min(pieces, -(-width * size // (r.threads * _ABREAST_BYTES)) * r.threads)
-    share = -(-width // pieces)
-    shares = -(-width // share)
+    size = panels.shape[1]
+    job, part = divmod(item, -(-width // part_panels))
+    top, bottom, first = jobs[job]
+    left = x[top:bottom]
+    result = out[top:bottom]
+    low = part * part_panels
+    high = min(low + part_panels, width, len(panels) - first)
+    apart = (high - low) // ABREAST if len(left) <= ABREAST_ROWS else 0
     offsets = np.zeros(ABREAST + 1, np.int64)
-    while True:
-        job, part = divmod(take_ticket(counter), shares)
-        if job >= len(jobs):
-            return
-        top, bottom, first = jobs[job]
-        left, result = x[top:bottom], out[top:bottom]
-        low, high = part * share, min((part + 1) * share, width, len(panels) - first)
-        apart = (high - low) // ABREAST if len(left) <= ABREAST_ROWS else 0
-        for stream in range(ABREAST):
-            offsets[stream] = stream * apart * size
-        for index in range(low, low + apart):
-            columns = (at(result, index * PANEL), out.shape[1], apart * PANEL)
-            _times_panels(left, recipe, at(panels, (first + index) * size), offsets, columns)
-        for index in range(low + ABREAST * apart, high):
-            panel_product(left, panels, recipe, first + index, result, index * PANEL)
+    for stream in range(ABREAST):
+        offsets[stream] = stream * apart * size
+    for index in range(low, low + apart):
+        columns = (at(result, index * PANEL), out.shape[1], apart * PANEL)
+        _times_panels(left, recipe, at(panels, (first + index) * size), offsets, columns)
+    for index in range(low + ABREAST * apart, high):
+        panel_product(left, panels, recipe, first + index, result, index * PANEL)
 
 
-@parallel
+@serial
 def _run(x: Array, panels: Array, recipe: Array, jobs: Array, out: Array) -> None:
     """A job is a range of rows and its first panel."""
-    counter = ticket_counter()
-    if len(jobs):
-        for _ in prange(recipe[0].threads):
-            _work(x, panels, recipe, jobs, out, counter)
+    if not len(jobs):
+        return
+    threads = team.size()
+    width = out.shape[1] // PANEL
+    parts = -(-threads * _ITEMS_PER_THREAD // min(len(jobs), 4))
+    if len(x) <= ABREAST_ROWS * len(jobs):  # streams that are read abreast should be long
+        parts = min(parts, -(-width * panels.shape[1] // (threads * _ABREAST_BYTES)) * threads)
+    part_panels = -(-width // parts)
+    team.share(_multiply_part, len(jobs) * -(-width // part_panels), (part_panels, x, panels, recipe, jobs, out))
 
 
 @serial

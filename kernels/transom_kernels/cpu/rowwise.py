@@ -3,12 +3,20 @@
 from typing import Any
 
 import numpy as np
-from numba import prange
 
-from transom_kernels.cpu.compiling import parallel, serial
+from transom_kernels.cpu import team
+from transom_kernels.cpu.compiling import serial
 from transom_kernels.cpu.primitives import Array, Pointer, at, exp
 
-_SHARED_FROM = 8192  # elements; below this, waking the other threads takes longer than the work
+_ITEM_ELEMENTS = 4096  # fewer take less time than handing them to another thread
+_ITEMS_PER_THREAD = 8
+
+
+@serial
+def cut_rows(count: int, width: int) -> tuple[int, int]:
+    """For light work on each element: how many rows make an item, and how many items there are."""
+    rows = max(-(-_ITEM_ELEMENTS // width), count // (_ITEMS_PER_THREAD * team.size()))
+    return rows, -(-count // rows)
 
 
 @serial
@@ -37,35 +45,47 @@ def _add_norm_row(
         out[i] = stream[i] * size * gain[i]
 
 
-@parallel
+@serial
+def _add_norm_rows(
+    item: int,
+    rows: int,
+    stream: Array,
+    update: Array,
+    update_gain: Array,
+    gain: Array,
+    eps: float,
+    scale: float,
+    out: Array,
+) -> None:
+    for row in range(item * rows, min((item + 1) * rows, len(out))):
+        _add_norm_row(row, stream, update, update_gain, gain, eps, scale, out)
+
+
+@serial
 def add_norm(
     stream: Array, update: Array, update_gain: Array, gain: Array, eps: float, scale: float, out: Array
 ) -> None:
     """An empty `update` adds nothing, and an empty `update_gain` leaves the update as it is."""
-    if out.size < _SHARED_FROM:
-        for row in range(len(out)):
-            _add_norm_row(row, stream, update, update_gain, gain, eps, scale, out)
-    else:
-        for i in prange(len(out)):
-            _add_norm_row(np.int64(i), stream, update, update_gain, gain, eps, scale, out)
+    rows, items = cut_rows(len(out), len(gain))
+    team.share(_add_norm_rows, items, (rows, stream, update, update_gain, gain, eps, scale, out))
 
 
 @serial
-def _gated_row(row: int, gates: Array, ups: Array, activation: Array, outs: Array) -> None:
+def _gated_rows(item: int, rows: int, gates: Array, ups: Array, activation: Array, outs: Array) -> None:
     linear, cubic, limit, up_offset = activation
     width = outs.shape[1]
-    gate, up, out = at(gates, row * gates.shape[1]), at(ups, (row + 1) * ups.shape[1] - width), at(outs, row * width)
-    for i in range(width):
-        x = limit if gate[i] > limit else gate[i]
-        y = limit if up[i] > limit else -limit if up[i] < -limit else up[i]
-        out[i] = x * (y + up_offset) / (np.float32(1) + exp(-x * (linear + cubic * x * x)))
+    for row in range(item * rows, min((item + 1) * rows, len(outs))):
+        gate = at(gates, row * gates.shape[1])
+        up = at(ups, (row + 1) * ups.shape[1] - width)
+        out = at(outs, row * width)
+        for i in range(width):
+            x = limit if gate[i] > limit else gate[i]
+            y = limit if up[i] > limit else -limit if up[i] < -limit else up[i]
+            out[i] = x * (y + up_offset) / (np.float32(1) + exp(-x * (linear + cubic * x * x)))
 
 
-@parallel
+@serial
 def gated(gates: Array, ups: Array, activation: Array, out: Array) -> None:
     """Takes the first columns of `gates` and the last of `ups`."""
-    if len(out) == 1:
-        _gated_row(np.int64(0), gates, ups, activation, out)
-        return
-    for row in prange(len(out)):
-        _gated_row(np.int64(row), gates, ups, activation, out)
+    rows, items = cut_rows(len(out), out.shape[1])
+    team.share(_gated_rows, items, (rows, gates, ups, activation, out))

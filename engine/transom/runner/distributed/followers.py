@@ -85,7 +85,8 @@ def _follow(link: Connection) -> None:
     shard.connect(link.recv())
     while True:
         method, args = link.recv()
-        result = getattr(model, method)(*args)
+        with backend.stepping():
+            result = getattr(model, method)(*args)
         if method == "memory":
             link.send(result)
 
