@@ -9,6 +9,7 @@ A helper that loses its core while it holds an item does hold the caller up. Thr
 - Helpers offer their core between items, so that a neighbour's turn seldom begins in the middle of one.
 - A caller that is kept waiting sleeps, which frees its core for the helper.
 - A helper that costs the caller more time than it saves rests for a while. So the team narrows, and widens again.
+  It pays for keeping the caller waiting, and its part of any time for which the caller is crowded off its own core.
 """
 
 import ctypes
@@ -32,16 +33,18 @@ MOST_THREADS = 512
 _CALLER_SPIN = 100_000  # a few times what it costs to sleep and be woken
 _TURN = 500_000  # between a helper's offers of its core; well under a scheduler's time slice
 _MOST_CREDIT = 20_000_000  # so a stray stall is forgiven, and a new neighbour is noticed within a few
+_FRESH_CREDIT = 8_000_000  # after a rest: enough that one unlucky time slice does not end the trial
 _STALL_WEIGHT = 2  # a helper's work saves less than its own length, since threads share the memory's bandwidth
-_REST_PER_DEBT = 8
-_LONGEST_REST = 100_000_000
+_SHORTEST_REST = 10_000_000  # it doubles each time, until the helper has earned full credit again
+_LONGEST_REST = 320_000_000
+_STALE_READING = 100_000  # the thread's clock takes a system call, which is too dear for every job
 
 # The board is the words that all threads see. Those that are written at different times have their own cache line.
 _LINE = 16
 _UNCLAIMED, _ITEMS, _CODE, _ARGUMENTS = range(4)
 _UNFINISHED, _FAILED, _CALLER_ASLEEP, _WAITING_SINCE, _CALLER_BELL = range(_LINE, _LINE + 5)
-_SIZE, _SLEEPERS = range(2 * _LINE, 2 * _LINE + 2)
-_TAKEN, _SHARED_TIME = range(3 * _LINE, 3 * _LINE + 2)
+_SIZE, _SLEEPERS, _CALLER_LOST = range(2 * _LINE, 2 * _LINE + 3)
+_TAKEN, _SHARED_TIME, _OFF_CORE, _OFF_CORE_READ_AT = range(3 * _LINE, 3 * _LINE + 4)
 _SEATS = 4 * _LINE  # each helper's own words follow
 _ASLEEP, _BELL, _RESTS, _SEAT_WORDS = range(4)
 
@@ -170,9 +173,7 @@ def _run(code: int, arguments: int, items: int) -> None:
     board = _board()
     failed = False
     if items > 1 and not exchange(board, _TAKEN, 1):
-        started = nanoseconds(WALL_CLOCK)
         failed = _lead(board, code, arguments, items)
-        board[_SHARED_TIME] += nanoseconds(WALL_CLOCK) - started
         exchange(board, _TAKEN, 0)
     else:
         for item in range(items):
@@ -184,19 +185,33 @@ def _run(code: int, arguments: int, items: int) -> None:
 @serial
 def _lead(board: Pointer, code: int, arguments: int, items: int) -> bool:
     """Post a job, work on it, and wait for the items that others took. Returns whether any failed."""
+    started = nanoseconds(WALL_CLOCK)
     board[_CODE] = code
     board[_ARGUMENTS] = arguments
     board[_ITEMS] = items
     board[_UNFINISHED] = items
     board[_FAILED] = 0
     exchange(board, _UNCLAIMED, items)
+    if started - board[_OFF_CORE_READ_AT] > _STALE_READING:
+        board[_OFF_CORE] = _time_off_core()
+        board[_OFF_CORE_READ_AT] = started
     _wake_two(board)
     done = 0
     while _run_an_item(board):
         done += 1
+    elapsed = nanoseconds(WALL_CLOCK) - started
+    if elapsed > _TURN:
+        fetch_add(board, _CALLER_LOST, min(max(0, _time_off_core() - board[_OFF_CORE]), elapsed))
     if fetch_add(board, _UNFINISHED, -done) > done:
         _wait_for_helpers(board)
+    board[_SHARED_TIME] += nanoseconds(WALL_CLOCK) - started
     return bool(board[_FAILED])
+
+
+@serial
+def _time_off_core() -> int:
+    """This thread's, from an arbitrary start."""
+    return int(nanoseconds(WALL_CLOCK) - nanoseconds(THREAD_CLOCK))
 
 
 @serial
@@ -288,16 +303,25 @@ def _help(number: int) -> None:
     board = _board()
     seat = _seat(board, number)
     credit = _MOST_CREDIT
+    rest = _SHORTEST_REST
+    paid_for = load(board, _CALLER_LOST)
     while True:
-        time_off_core = nanoseconds(WALL_CLOCK) - nanoseconds(THREAD_CLOCK)
+        before = _time_off_core()
         worked, waited = _take_turn(board)
-        lost = max(0, nanoseconds(WALL_CLOCK) - nanoseconds(THREAD_CLOCK) - time_off_core)
+        lost = max(0, _time_off_core() - before)
         stall = min(waited, lost)  # waiting for a long item on a running helper is no stall
-        credit = min(credit + max(0, worked - lost) - _STALL_WEIGHT * stall, _MOST_CREDIT)
+        crowding = load(board, _CALLER_LOST) - paid_for
+        paid_for += crowding
+        credit += max(0, worked - lost) - _STALL_WEIGHT * stall - crowding // max(1, size() - 1)
+        if credit >= _MOST_CREDIT:
+            credit = _MOST_CREDIT
+            rest = _SHORTEST_REST
         if credit < 0:
             seat[_RESTS] += 1
-            threads.sleep_microseconds(min(-credit * _REST_PER_DEBT, _LONGEST_REST) // 1000)
-            credit = 0
+            threads.sleep_microseconds(rest // 1000)
+            rest = min(2 * rest, _LONGEST_REST)
+            credit = _FRESH_CREDIT
+            paid_for = load(board, _CALLER_LOST)
         elif worked and number < size() - 1:
             threads.yield_core()
         else:
