@@ -1,28 +1,28 @@
-"""Emits the code that walks a panel and widens it in registers."""
+"""Emits the code that reads panels and unpacks them in registers."""
 
-import math
+import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from llvmlite import ir
 
-from transom_kernels.cpu.panels import PANEL, UNIT, Packing
-from transom_kernels.cpu.vectors import F32, FEATURES, FLOATS, I8, I16, I32, I64, WORDS, Code, Value
-from transom_kernels.quantised import Format
+from transom_kernels.cpu.panels import PANEL, QUAD, QUAD_BYTES, UNIT, Field, Packing
+from transom_kernels.cpu.vectors import F32, I8, I16, I32, I64, Code, Value, like
 
-_STEP = ir.VectorType(I16, 2 * PANEL)
 _HALF_BIAS = 2.0**8  # a code's exponent bias is 7, and it is read as a float16, whose bias is 15
+_BYTE_SHUFFLES = {64: "llvm.x86.avx512.pshuf.b.512", 32: "llvm.x86.avx2.pshuf.b"}  # by the bytes of a register
 
-OnStep = Callable[[int, Value, Value], None]  # which panel, the depth, and what lies there
-OnScales = Callable[[int, Value, Value, Value, Value | None], None]  # then a run's depth, length, scales and offsets
+OnLayer = Callable[[int, Value, Value], None]  # which panel, the depth, and what lies there
+OnBlock = Callable[[int, Value, Value, Value], None]  # which panel, and a block's first depth, length and scales
 
 
 def walk_dense(
-    code: Code, dtype: torch.dtype, panels: list[Value], depth: Value, ahead: Value, on: OnStep, pairs: bool = False
+    code: Code, dtype: torch.dtype, panels: list[Value], depth: Value, ahead: Value, on: OnLayer, pairs: bool = False
 ) -> None:
     """Panels are walked abreast. `on` gets 16 floats, or with `pairs`, 16 pairs of bfloat16 as they lie."""
     size = PANEL * dtype.itemsize
-    with code.loop(depth, 2) as (k, _):
+    with code.loop(depth, 2) as k:
         for which, panel in enumerate(panels):
             address = code.past(panel, k, size)
             code.prefetch(code.past(address, ahead), 2 * size)
@@ -32,95 +32,123 @@ def walk_dense(
             for i in range(2):
                 if dtype == torch.bfloat16:
                     # Two loads and no mask leave the registers to the sums. The last reads two bytes past the panel.
-                    layer = code.bitcast(code.each("shl", code.read(code.past(address, 2 * i), I32, PANEL), 16), FLOATS)
+                    layer = _from_bfloat16(code, code.read(code.past(address, 2 * i), I32, PANEL))
                 else:
-                    layer = _widened(code, dtype, code.past(address, i * size))
+                    layer = _widened(code, dtype, code.past(address, i * size), PANEL)
                 on(which, code.add(k, I64(i)), layer)
 
 
-def walk_packed(
-    code: Code, packing: Packing, panels: list[Value], depth: Value, ahead: Value, on: OnStep, on_scales: OnScales
+def walk_float8(
+    code: Code, packing: Packing, panels: list[Value], depth: Value, ahead: Value, on: OnLayer, on_block: OnBlock
 ) -> None:
-    """`on` gets 16 floats, or 16 pairs of int16. `on_scales` follows each run that shares its scales."""
-    form = packing.format
-    block = I64(form.block) if form.block else depth
-    run = UNIT if form.group else 2 * max(2, 16 // math.gcd(16, form.bits))  # the depth at which the pattern repeats
-    with code.loop(depth, block) as (start, index):
-        headers = [code.past(code.past(panel, index, packing.header_bytes), start, 2 * form.bits) for panel in panels]
+    """Panels of floating codes, abreast. `on` gets 16 levels, and `on_block` follows each block."""
+    block = I64(packing.format.block) if packing.format.block else depth
+    with code.loop(depth, block) as start:
+        skipped = code.add(code.mul(code.udiv(start, block), I64(packing.header_bytes)), code.mul(start, I64(PANEL)))
+        headers = [code.past(panel, skipped) for panel in panels]
         for header in headers:
             code.prefetch(code.past(header, ahead), packing.header_bytes)
-        length = code.named("llvm.smin.i64", I64, block, code.sub(depth, start))
-
-        def scaling(header: Value, name: str, steps: str, within: Value) -> Value:
-            values = _widened(code, form.scale_dtype, code.past(header, packing.header[name][0]))
-            if not form.group:
-                return values
-            at = code.past(code.past(header, packing.header[steps][0]), code.udiv(within, I64(form.group)), PANEL)
-            return code.fmul(values, _widened(code, torch.int8, at))
-
-        def finish(which: int, within: Value, count: Value) -> None:
-            offsets = scaling(headers[which], "offsets", "offset_steps", within) if form.offsets else None
-            on_scales(
-                which, code.add(start, within), count, scaling(headers[which], "scales", "steps", within), offsets
-            )
-
-        with code.loop(length, run) as (k, _):
-            for which, header in enumerate(headers):
-                codes = code.past(code.past(header, packing.header_bytes), k, 2 * form.bits)
-                code.prefetch(code.past(codes, ahead), 2 * form.bits * run)
-                for step in range(run // 2):
-                    for i, layer in enumerate(_levels(code, form, codes, step)):
-                        on(which, code.add(code.add(start, k), I64(2 * step + i)), layer)
-                    if form.group and (2 * step + 2) % form.group == 0:
-                        finish(which, code.add(k, I64(2 * step + 2 - form.group)), I64(form.group))
-        for which in range(0 if form.group else len(panels)):
-            finish(which, I64(0), length)
+        length = code.least(block, code.sub(depth, start))
+        codes = [code.past(header, packing.header_bytes) for header in headers]
+        walk_dense(code, torch.float8_e4m3fn, codes, length, ahead, lambda i, k, row: on(i, code.add(start, k), row))
+        for which, header in enumerate(headers):
+            on_block(which, start, length, _widened(code, packing.format.scale_dtype, header, PANEL))
 
 
-def _widened(code: Code, dtype: torch.dtype, address: Value) -> Value:
-    """Sixteen plain values."""
+@dataclass(frozen=True, kw_only=True)
+class Strip:
+    """One unit of a panel of integer codes, for as many columns as a register has lanes."""
+
+    code: Code
+    packing: Packing
+    panel: Value
+    unit: Value
+    column: Value  # its first, in the panel
+
+    def quads(self) -> list[Value]:
+        """Eight vectors of unsigned bytes, four to a lane."""
+        code = self.code
+        packing = self.packing
+        headers = code.past(self.panel, code.add(self._block(), I64(1)), packing.header_bytes)
+        start = code.past(code.past(headers, self.unit, packing.unit_bytes), self.column, QUAD)
+        lanes = code.chip.byte_lanes
+        stored = [code.read(code.past(start, i, QUAD_BYTES), I32, lanes) for i in range(packing.format.bits)]
+        quads = []
+        for quad in range(UNIT // QUAD):
+            pieces = [_piece(code, stored[field.vector], field) for field in packing.fields if field.quad == quad]
+            quads.append(functools.reduce(code.or_, pieces))
+        if not packing.format.levels:
+            return quads
+        table = [level + packing.zero for level in packing.format.levels]
+        return [_looked_up(code, table, quad) for quad in quads]
+
+    def scales(self, run: int) -> Value:
+        return self._scaling("scales", "steps", run)
+
+    def offsets(self, run: int) -> Value:
+        return self._scaling("offsets", "offset_steps", run)
+
+    def _block(self) -> Value:
+        units = self.packing.format.block // UNIT
+        return self.code.udiv(self.unit, I64(units)) if units else I64(0)
+
+    def _scaling(self, per_block: str, per_group: str, run: int) -> Value:
+        code = self.code
+        packing = self.packing
+        form = packing.format
+        units = form.block // UNIT
+        header = code.past(self.panel, self._block(), packing.header_bytes + units * packing.unit_bytes)
+
+        def read(name: str, dtype: torch.dtype, vector: Value) -> Value:
+            index = code.add(code.mul(vector, I64(PANEL)), self.column)
+            address = code.past(code.past(header, packing.header[name].offset), index, dtype.itemsize)
+            return _widened(code, dtype, address, code.chip.byte_lanes)
+
+        values = read(per_block, form.scale_dtype, I64(0))
+        if not form.group:
+            return values
+        first_group = code.mul(code.urem(self.unit, I64(units)), I64(UNIT // form.group))
+        return code.fmul(values, read(per_group, torch.int8, code.add(first_group, I64(run))))
+
+
+def _piece(code: Code, stored: Value, field: Field) -> Value:
+    """A field's bits, moved to their place in the code. The mask drops what the shift brings from other bytes."""
+    shift = field.position - field.low_bit
+    moved = code.each("lshr" if shift > 0 else "shl", stored, abs(shift))
+    mask = (1 << field.width) - 1 << field.low_bit
+    return code.each("and_", moved, mask * 0x01010101)
+
+
+def _looked_up(code: Code, table: list[int], quad: Value) -> Value:
+    """Each byte's entry in a table of sixteen, by a byte shuffle where there is one."""
+    indices = code.viewed(quad, I8)
+    count = indices.type.count
+    entries = indices.type(table * (count // len(table)))
+    if code.chip.is_arm:
+        found = code.named("llvm.aarch64.neon.tbl1.v16i8", indices.type, entries, indices)
+    elif count in _BYTE_SHUFFLES:
+        found = code.named(_BYTE_SHUFFLES[count], indices.type, entries, indices)
+    else:
+        found = indices
+        for index, entry in enumerate(table):
+            matches = code.icmp_unsigned("==", indices, indices.type([index] * count))
+            found = code.select(matches, indices.type([entry] * count), found)
+    return code.viewed(found, I32)
+
+
+def _widened(code: Code, dtype: torch.dtype, address: Value, lanes: int) -> Value:
+    """Plain values, as float32."""
     if dtype == torch.float32:
-        return code.read(address, F32, PANEL)
-    stored = code.read(address, I16 if dtype.itemsize == 2 else I8, PANEL)
+        return code.read(address, F32, lanes)
+    stored = code.read(address, ir.IntType(8 * dtype.itemsize), lanes)
     if dtype == torch.bfloat16:
-        return code.bitcast(code.each("shl", code.zext(stored, WORDS), 16), FLOATS)
+        return _from_bfloat16(code, code.zext(stored, like(stored, I32)))
     if dtype == torch.float8_e4m3fn:
-        moved = code.each("shl", code.sext(stored, ir.VectorType(I16, PANEL)), 7)
+        moved = code.each("shl", code.sext(stored, like(stored, I16)), 7)
         return code.each("fmul", code.from_halves(code.each("and_", moved, ~0x4000)), _HALF_BIAS)
     return code.from_halves(stored) if dtype == torch.float16 else code.floats(stored)
 
 
-def _levels(code: Code, form: Format, codes: Value, step: int) -> list[Value]:
-    """One step's codes: a vector of pairs of integers, or two of floats."""
-    if form.floating:
-        return [_widened(code, torch.float8_e4m3fn, code.past(codes, (2 * step + i) * PANEL)) for i in range(2)]
-    if form.bits == 8:
-        stored = code.read(code.past(codes, step * 2 * PANEL), I8, 2 * PANEL)
-        wide = code.zext(stored, _STEP) if form.offsets else code.sext(stored, _STEP)
-        return [wide]
-    word, low = divmod(step * form.bits, 16)
-    spill = low + form.bits - 16
-    first, second = (code.read(code.past(codes, (word + i) * 4 * PANEL), I16, 2 * PANEL) for i in (0, spill > 0))
-    # The code goes to the top of its lane, from where one shift both extracts and extends it.
-    if spill > 0:
-        top = code.or_(code.each("lshr", first, spill), code.each("shl", second, 16 - spill))
-    else:
-        top = code.each("shl", first, -spill)
-    levels = code.each("lshr" if form.offsets or form.levels else "ashr", top, 16 - form.bits)
-    return [_looked_up(code, form.levels, levels) if form.levels else levels]
-
-
-def _looked_up(code: Code, table: tuple[int, ...], indices: Value) -> Value:
-    """By a byte shuffle where there is one."""
-    halves, entries = [], ir.VectorType(I8, 32)(list(table) * 2)
-    for half in range(2):
-        found = chosen = code.bitcast(code.lanes(indices, range(half * PANEL, (half + 1) * PANEL)), entries.type)
-        if "+avx2" in FEATURES:
-            found = code.named("llvm.x86.avx2.pshuf.b", entries.type, entries, chosen)
-        else:
-            for lane in map(I32, range(0, 32, 2)):
-                level = code.extract_element(entries, code.extract_element(chosen, lane))
-                found = code.insert_element(found, level, lane)
-        halves.append(code.bitcast(found, ir.VectorType(I16, PANEL)))
-    joined = code.shuffle_vector(*halves, ir.VectorType(I32, 2 * PANEL)(list(range(2 * PANEL))))
-    return code.each("ashr", code.each("shl", joined, 8), 8)
+def _from_bfloat16(code: Code, words: Value) -> Value:
+    """The low half of each word."""
+    return code.bitcast(code.each("shl", words, 16), like(words, F32))
