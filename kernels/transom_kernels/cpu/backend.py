@@ -1,7 +1,8 @@
 """Hands tensors to the numba kernels."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numba
@@ -9,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from transom_kernels.cpu import attention, blocks, rowwise
+from transom_kernels.backend import Backend, Recording, Tensors
+from transom_kernels.cpu import attention, blocks, rowwise, team
 from transom_kernels.cpu.head import CpuHead, ScreenedHead
 from transom_kernels.cpu.matrix import PackedMatrix, Workspace
 from transom_kernels.cpu.memory import Slabs, untouched_zeros
@@ -17,7 +19,8 @@ from transom_kernels.cpu.tape import Tape
 from transom_kernels.geometry import Activation, HeadNorms
 from transom_kernels.paging import LayerPages, PagedRows
 from transom_kernels.quantised import Rows
-from transom_kernels.reference.backend import Backend, Tensors
+from transom_kernels.reference.rowwise import mix, route
+from transom_kernels.replay import operation
 from transom_kernels.weights import Head, Matrix
 
 _NO_VECTOR, _NO_MATRIX = np.empty(0, np.float32), np.empty((0, 0), np.float32)
@@ -32,13 +35,25 @@ class CpuBackend(Backend):
     def __init__(self, dtype: torch.dtype, threads: int) -> None:
         super().__init__(torch.device("cpu"), dtype)
         self.activation_dtype = torch.float32
-        self._threads = min(threads, numba.config.NUMBA_NUM_THREADS)
-        numba.set_num_threads(self._threads)
-        torch.set_num_threads(self._threads)
-        self._workspace = Workspace(self._threads, Slabs(), Tape())
+        self._threads = threads
+        team.resize(threads)
+        torch.set_num_threads(threads)
+        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # for packing weights
+        self._workspace = Workspace(Slabs(), Tape())
         self._run = self._workspace.tape.run
         self._page_arrays = functools.cache(blocks.arrays_of_pages)
         self._row_arrays = functools.lru_cache(maxsize=4)(blocks.arrays_of_rows)
+
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[None]:
+        """torch keeps to one thread. Its others would spin against the team, and wait for each other to arrive."""
+        team.resize(self._threads)
+        outside = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(outside)
 
     def arena(self, pages: int, page_elements: int, dtype: torch.dtype) -> Tensor:
         return untouched_zeros(pages * page_elements * dtype.itemsize).view(dtype).view(pages, -1)
@@ -52,17 +67,20 @@ class CpuBackend(Backend):
             return ScreenedHead(matrix, softcap)
         return CpuHead(matrix, softcap)
 
-    def record(self, forward: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], None]]:
+    def _record(self, forward: Callable[[], Tensor]) -> Recording:
         return self._workspace.tape.record(forward)
 
+    @operation
     def plain(self, function: Callable[..., Tensors], *args: Any) -> Tensors:
         return self._workspace.tape.run_plain(function, *args)
 
+    @operation
     def norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
         out = np.empty(x.shape, np.float32)
         self._run(rowwise.add_norm, x.numpy(), _NO_MATRIX, _NO_VECTOR, gain.numpy(), eps, 1.0, out)
         return torch.from_numpy(out)
 
+    @operation
     def add_norm(
         self, stream: Tensor, update: Tensor, update_gain: Tensor | None, gain: Tensor, eps: float, scale: float = 1.0
     ) -> Tensor:
@@ -70,12 +88,20 @@ class CpuBackend(Backend):
         self._run(rowwise.add_norm, stream.numpy(), update.numpy(), first_gain, gain.numpy(), eps, scale, out)
         return torch.from_numpy(out)
 
+    @operation
     def gated(self, x: Tensor, activation: Activation, up: Tensor | None = None) -> Tensor:
         gates = x.numpy()
         out = np.empty((len(gates), gates.shape[1] // (2 if up is None else 1)), np.float32)
         self._run(rowwise.gated, gates, gates if up is None else up.numpy(), np.array(activation, np.float32), out)
         return torch.from_numpy(out)
 
+    def route(self, scores: Tensor, choices: int, scales: Tensor | None) -> tuple[Tensor, ...]:
+        return self.plain(route, scores, choices, scales)
+
+    def mix(self, y: Tensor, shares: Tensor) -> Tensor:
+        return self.plain(mix, y, shares)
+
+    @operation
     def rotate_and_store(
         self, qkv: Tensor, norms: HeadNorms | None, rotation: Tensor, pages: LayerPages, rows: PagedRows | None
     ) -> Tensor:
@@ -87,6 +113,7 @@ class CpuBackend(Backend):
         self._run(blocks.rotate_and_store, fused, *norming, rotation.numpy(), *self._page_arrays(pages), *written, q)
         return torch.from_numpy(q)
 
+    @operation
     def attend(
         self,
         q: Tensor,
@@ -103,5 +130,5 @@ class CpuBackend(Backend):
         tiles = rows.tiles(max(1, attention.TILE_QUERIES * pages.shape.heads // heads)).numpy()
         scoring = (scale, float(softcap or 0), _NO_VECTOR if sinks is None else sinks.numpy())
         paging = (*self._page_arrays(pages), table, sequence, first, last, tiles)
-        self._run(attention.attend, queries, *paging, *scoring, out, self._threads)
+        self._run(attention.attend, queries, *paging, *scoring, out)
         return torch.from_numpy(out.reshape(count, heads * pages.shape.value_width))

@@ -17,12 +17,12 @@ from transom_kernels.cpu.tape import Tape
 from transom_kernels.cpu.tile import expander, multiplier
 from transom_kernels.geometry import ceil_div
 from transom_kernels.quantised import Quantised, Rows
+from transom_kernels.replay import operation
 
 
 class Workspace(NamedTuple):
     """What one back end's matrices share."""
 
-    threads: int
     slabs: Slabs
     tape: Tape
 
@@ -44,22 +44,25 @@ class PackedMatrix:
             filled += len(rows)
         sum_depth = self.layout.sum_depth if isinstance(self.layout, Packing) else 0
         rounding = (input_dtype(self.layout) == dtype for dtype in (torch.int16, torch.bfloat16))
-        described = (multiplier(self.layout), self.depth, *rounding, sum_depth, workspace.threads)
+        described = (multiplier(self.layout), self.depth, *rounding, sum_depth)
         self.recipe = np.array([described], products.RECIPE)
 
     def padded(self, x: Tensor) -> Array:
         return self._with_width(x.numpy(), self.depth)
 
+    @operation
     def linear(self, x: Tensor) -> Tensor:
         out = np.empty((x.shape[0], len(self.panels) * PANEL), np.float32)
         self.workspace.tape.run(products.product, self.padded(x), self.panels, self.recipe, out)
         return torch.from_numpy(self._with_width(out, self.outputs))
 
+    @operation
     def rows(self, ids: Tensor) -> Tensor:
         out = np.empty((ids.shape[0], self.inputs), np.float32)
         self.workspace.tape.run(products.gather, self.panels, expander(self.layout), self.depth, ids.numpy(), out)
         return torch.from_numpy(out)
 
+    @operation
     def grouped(self, x: Tensor, experts: Tensor, outputs: int) -> Tensor:
         out = np.empty((experts.numel(), outputs), np.float32)
         self.workspace.tape.run(products.grouped, self.padded(x), self.panels, self.recipe, experts.numpy(), out)
