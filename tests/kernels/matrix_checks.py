@@ -3,6 +3,7 @@
 import torch
 from comparing import REFERENCE, Checks, assert_close, plain, random_input
 
+from transom_kernels.cpu.backend import CpuBackend
 from transom_kernels.geometry import ceil_div
 from transom_kernels.quantised import FP8, INT8, Format, Quantised, dense
 
@@ -14,10 +15,12 @@ FORMATS = {
     "w4a16": Format(4, 32, torch.bfloat16),
     "mxfp4": Format(4, 32, torch.bfloat16, levels=(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)),
     "q8_0": Format(8, 32, torch.float16),
+    "q5_0": Format(5, 32, torch.float16),
     "q5_1": Format(5, 32, torch.float16, offsets=True),
     "q2_k": Format(2, 256, torch.float16, group=16, offsets=True),
     "q3_k": Format(3, 256, torch.float16, group=16),
     "q4_k": Format(4, 256, torch.float16, group=32, offsets=True),
+    "q5_k": Format(5, 256, torch.float16, group=32, offsets=True),
     "q6_k": Format(6, 256, torch.float16, group=16),
     "stepped_levels": Format(4, 256, torch.float16, group=32, levels=tuple(range(-128, 128, 17))),
 }
@@ -50,9 +53,13 @@ def exact_input(backend, rows, inputs):
 
 
 def whole_numbers(backend, rows, inputs):
-    """Rows that stay exact where a back end scales them to fp8 or int16: 7 divides both 448 and 32,767."""
+    """Rows that stay exact where a back end scales them: each 32 inputs to int8 on a CPU, and a row to fp8 on a GPU."""
+    if isinstance(backend, CpuBackend):
+        x = torch.randint(-127, 128, (rows, inputs))
+        x[:, ::32] = 127
+        return x / 2 ** torch.randint(4, 8, (rows, ceil_div(inputs, 32))).repeat_interleave(32, dim=1)[:, :inputs]
     x = torch.randint(-7, 8, (rows, inputs))
-    x[:, 0] = 7
+    x[:, 0] = 7  # which divides 448
     return (x / 2 ** torch.randint(4, (rows, 1))).to(backend.device, backend.activation_dtype)
 
 

@@ -19,7 +19,6 @@ class DeviceProfile:
     copies_head: bool  # whether an unquantised head has an int8 copy beside it
     row_multiple: int  # that a matrix's height is padded to
     code_multiple: int  # that the bytes of a row's packed codes are padded to
-    longest_integer_block: int | None  # of weights under one scale; a longer block repeats its scale
 
 
 CPU = DeviceProfile(
@@ -35,7 +34,6 @@ CPU = DeviceProfile(
     copies_head=True,
     row_multiple=16,
     code_multiple=1,
-    longest_integer_block=256,
 )
 GPU = DeviceProfile(
     name="cuda",
@@ -50,7 +48,6 @@ GPU = DeviceProfile(
     copies_head=False,
     row_multiple=1,
     code_multiple=32,
-    longest_integer_block=None,
 )
 
 

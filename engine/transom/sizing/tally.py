@@ -126,8 +126,5 @@ class WeightTally:
             return rows * columns * self._options.weight_itemsize
         depth = round_up(columns, _STRIP)
         block = coding.block or depth
-        longest = profile.longest_integer_block
-        if longest and not coding.floating and not 0 < coding.block <= longest:
-            block = math.gcd(coding.block, longest)
         code_bytes = round_up(depth * coding.bits // 8, profile.code_multiple)
         return rows * (code_bytes + ceil_div(depth, block) * coding.block_header_bytes)

@@ -9,7 +9,10 @@ import torch
 
 from transom_kernels.cpu import team
 from transom_kernels.cpu.compiling import serial
-from transom_kernels.cpu.panels import PANEL, input_dtype
+from transom_kernels.cpu.chip import HOST
+from transom_kernels.cpu.copying import transposer
+from transom_kernels.cpu.inputs import input_format
+from transom_kernels.cpu.panels import PANEL
 from transom_kernels.cpu.primitives import (
     Array,
     Pointer,
@@ -22,7 +25,7 @@ from transom_kernels.cpu.primitives import (
     viewed,
 )
 from transom_kernels.cpu.rowwise import cut_rows, rms_scale
-from transom_kernels.cpu.tile import MULTIPLIER, multiplier, transposer
+from transom_kernels.cpu.tile import MULTIPLIER, multiplier
 from transom_kernels.geometry import BLOCK_TOKENS
 from transom_kernels.paging import LayerPages, PagedRows
 from transom_kernels.reference.attention import HIGHEST_CODE
@@ -42,8 +45,8 @@ def arrays_of_pages(pages: LayerPages) -> tuple[Array, Array]:
     shape, dtype = pages.shape, pages.arena.dtype
     strides = (elements * dtype.itemsize for elements in pages.strides[:-1])
     widths = (shape.key_width, shape.cached_key_width, shape.value_width, shape.rotated)
-    coding = (dtype.itemsize, HIGHEST_CODE.get(dtype, 0), input_dtype(dtype) == torch.bfloat16)
-    functions = (shape.rotated and transposer(dtype), multiplier(dtype))
+    coding = (dtype.itemsize, HIGHEST_CODE.get(dtype, 0), input_format(dtype, HOST).dtype == torch.bfloat16)
+    functions = (shape.rotated and transposer(dtype), multiplier(dtype, HOST))
     geometry = np.array([(*strides, pages.page_tokens, shape.heads, *widths, *coding, *functions)], _GEOMETRY)
     return pages.arena.view(torch.uint8).numpy(), geometry
 

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from transom_kernels.cpu import draw, team
 from transom_kernels.cpu.compiling import serial
+from transom_kernels.cpu.inputs import SCALE_OFFSET
 from transom_kernels.cpu.matrix import PackedMatrix
-from transom_kernels.cpu.panels import PANEL, input_dtype
-from transom_kernels.cpu.primitives import Array, at, call, magnitude, soft_cap
-from transom_kernels.cpu.products import HIGHEST_INPUT, panel_product, product, round_inputs
-from transom_kernels.cpu.tile import expander
+from transom_kernels.cpu.panels import PANEL, UNIT
+from transom_kernels.cpu.primitives import Array, at, call, magnitude, soft_cap, viewed
+from transom_kernels.cpu.products import multiply_panels, product, round_inputs
 from transom_kernels.quantised import INT8, Quantised
 from transom_kernels.sampling import NOT_FINITE, Sampling
 from transom_kernels.weights import Head, Matrix
@@ -51,7 +51,7 @@ class ScreenedHead(CpuHead):
         self._finite = bool(np.isfinite(self._norms).all())
         self._bounds = np.empty((0, len(matrix.panels) * PANEL), np.float32)  # kept: fresh pages are slow
         # Where the true weights multiply as fast as the copy, it saves only bytes, and a large batch outweighs those.
-        self.most_wanted = matrix.outputs / _ROWS_PER_WANTED if input_dtype(matrix.layout).itemsize == 2 else np.inf
+        self.most_wanted = matrix.outputs / _ROWS_PER_WANTED if matrix.input_format.dtype == torch.bfloat16 else np.inf
         self.extra_bytes = self._coarse.nbytes + self._norms.nbytes
 
     def sample(self, hidden: Tensor, sampling: Sampling) -> Tensor:
@@ -60,15 +60,19 @@ class ScreenedHead(CpuHead):
         wanted = sampling.top_k[sampling.temperature > 0].sum()
         if not (self._finite and (narrow | unfiltered).all() and wanted <= self.most_wanted):
             return super().sample(hidden, sampling)
-        true, coarse = self._true, self._coarse
-        hidden = hidden.to(input_dtype(true.layout)).float()  # the bounds must be for what the true product takes
+        true = self._true
+        coarse = self._coarse
+        hidden = hidden.to(true.input_format.dtype).float()  # the bounds must be for what the true product takes
         if len(hidden) > len(self._bounds):
             self._bounds = np.empty((len(hidden), self._bounds.shape[1]), np.float32)
-        product(coarse.padded(hidden), coarse.panels, coarse.recipe, self._bounds[: len(hidden)])
-        tokens, cap = np.empty(len(hidden), np.int64), float(self._softcap or 0)
-        x = true.padded(hidden)
-        rounded = round_inputs(x, true.recipe)
-        _draw_screened(x, rounded, true.panels, true.recipe, self._norms, self._bounds, cap, tuple(sampling), tokens)
+        x = coarse.padded(hidden)
+        product(x, coarse.panels, coarse.recipe, self._bounds[: len(hidden)])
+        x_norms = _input_norms(x, round_inputs(x, coarse.recipe))
+        rounded = round_inputs(true.padded(hidden), true.recipe)
+        tokens = np.empty(len(hidden), np.int64)
+        cap = float(self._softcap or 0)
+        fields = tuple(sampling)
+        _draw_screened(x_norms, rounded, true.panels, true.recipe, self._norms, self._bounds, cap, fields, tokens)
         return torch.from_numpy(tokens)
 
     def _rounded(self) -> Iterator[Quantised]:
@@ -78,7 +82,7 @@ class ScreenedHead(CpuHead):
             codes = np.empty((len(panels) * PANEL, matrix.inputs), np.int8)
             scales = np.empty((len(codes), -(-matrix.inputs // INT8.block)), np.float32)
             norms = np.empty((2, len(codes)), np.float32)
-            _round_panels(panels, expander(matrix.layout), matrix.depth, codes, scales, norms)
+            _round_panels(panels, matrix.expander, matrix.depth, codes, scales, norms)
             self._norms[:, start * PANEL : start * PANEL + len(codes)] = norms
             yield Quantised(INT8, torch.from_numpy(codes), torch.from_numpy(scales))
 
@@ -119,7 +123,8 @@ def _true_score(
     x: Array, panels: Array, recipe: Array, token: int, cap: float, sampling: Sampling, row: int
 ) -> np.float32:
     logits = np.empty((1, PANEL), np.float32)
-    panel_product(x, panels, recipe, token // PANEL, logits, np.int64(0))
+    one = np.int64(1)
+    multiply_panels(x, row, one, recipe, (at(panels[token // PANEL], 0), one, one), (at(logits, 0), one, one))
     soft_cap(at(logits, 0), logits.size, cap)
     score: np.float32 = logits[0, token % PANEL]
     for index in range(sampling.edit_starts[row], sampling.edit_starts[row + 1]):
@@ -129,14 +134,28 @@ def _true_score(
 
 
 @serial
-def _raise_to_bounds(sums: Array, x: Array, norms: Array) -> None:
+def _input_norms(x: Array, records: Array) -> Array:
+    """For each row, the norms of its rounding error and of itself. The error is measured on the records themselves."""
+    norms = np.empty((len(x), 2))
+    for row in range(len(x)):
+        error = length = 0.0
+        for unit in range(len(records)):
+            values = at(x[row], unit * UNIT)
+            levels = viewed(at(records[unit, row], 0), np.int8)
+            scale = np.float64(viewed(at(levels, SCALE_OFFSET), np.float32)[0])
+            for k in range(UNIT):
+                error += (levels[k] * scale - values[k]) ** 2
+                length += np.float64(values[k]) ** 2
+        norms[row, _ERROR] = np.sqrt(error)
+        norms[row, _LENGTH] = np.sqrt(length)
+    return norms
+
+
+@serial
+def _raise_to_bounds(sums: Array, x_norms: Array, depth: int, norms: Array) -> None:
     """|w.x - w'.x'| <= |w - w'| |x'| + |w| |x - x'|, by Cauchy-Schwarz."""
-    squares = 0.0
-    for value in x:
-        squares += np.float64(value) ** 2
-    x_error = np.sqrt(len(x)) * magnitude(at(x, 0), len(x)) / HIGHEST_INPUT * 0.51
-    per_error = np.float32(np.sqrt(squares) + x_error)
-    per_length = np.float32(x_error + per_error * _FLOAT_ERROR * (len(x) + 4))
+    per_error = np.float32(x_norms[_LENGTH] + x_norms[_ERROR])
+    per_length = np.float32(x_norms[_ERROR] + per_error * _FLOAT_ERROR * (depth + 4))
     errors, lengths = norms[_ERROR], norms[_LENGTH]
     for i in range(len(sums)):
         sums[i] += errors[i] * per_error + lengths[i] * per_length
@@ -144,7 +163,7 @@ def _raise_to_bounds(sums: Array, x: Array, norms: Array) -> None:
 
 @serial
 def _draw_screened_row(
-    x: Array,
+    x_norms: Array,
     rounded: Array,
     panels: Array,
     recipe: Array,
@@ -154,10 +173,10 @@ def _draw_screened_row(
     sampling: Sampling,
     row: int,
 ) -> int:
-    if not draw.all_finite(x):
+    if not np.isfinite(x_norms[_LENGTH]):
         return NOT_FINITE
     bounds = sums[: norms.shape[1]]
-    _raise_to_bounds(bounds, x, norms)
+    _raise_to_bounds(bounds, x_norms, recipe[0].depth, norms)
     soft_cap(at(bounds, 0), len(bounds), cap)
     draw.apply_edits(bounds, sampling, row)  # caps and edits keep order, so these are still bounds
 
@@ -188,7 +207,7 @@ def _draw_screened_row(
 @serial
 def _draw_screened_into(
     row: int,
-    x: Array,
+    x_norms: Array,
     rounded: Array,
     panels: Array,
     recipe: Array,
@@ -198,12 +217,12 @@ def _draw_screened_into(
     sampling: Sampling,
     out: Array,
 ) -> None:
-    out[row] = _draw_screened_row(x[row], rounded[row : row + 1], panels, recipe, norms, sums[row], cap, sampling, row)
+    out[row] = _draw_screened_row(x_norms[row], rounded, panels, recipe, norms, sums[row], cap, sampling, row)
 
 
 @serial
 def _draw_screened(
-    x: Array,
+    x_norms: Array,
     rounded: Array,
     panels: Array,
     recipe: Array,
@@ -213,4 +232,5 @@ def _draw_screened(
     fields: tuple[Array, ...],
     out: Array,
 ) -> None:
-    team.share(_draw_screened_into, len(x), (x, rounded, panels, recipe, norms, sums, cap, Sampling(*fields), out))
+    arguments = (x_norms, rounded, panels, recipe, norms, sums, cap, Sampling(*fields), out)
+    team.share(_draw_screened_into, len(out), arguments)

@@ -68,7 +68,9 @@ def integer_tile(packing: Packing, inputs: InputFormat, chip: Chip, *, lone_row:
 
         with code.loop(units) as unit, code.loop(columns, tile.width) as sweep:
             strips = [
-                Strip(code=code, packing=packing, panel=code.past(panels, panel, panel_stride), unit=unit, column=column)
+                Strip(
+                    code=code, packing=packing, panel=code.past(panels, panel, panel_stride), unit=unit, column=column
+                )
                 for panel, column in places(sweep)
             ]
             tile.add_unit(strips, code.past(records, unit, unit_stride), sweep)

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from transom_kernels.cpu import products
+from transom_kernels.cpu.chip import HOST, Chip
+from transom_kernels.cpu.copying import expander
+from transom_kernels.cpu.inputs import input_format
 from transom_kernels.cpu.memory import Slabs
 from transom_kernels.cpu.packing import pack
-from transom_kernels.cpu.panels import PANEL, Layout, Packing, input_dtype, padded_depth, panel_bytes
+from transom_kernels.cpu.panels import PANEL, Layout, Packing, padded_depth, panel_bytes
 from transom_kernels.cpu.primitives import Array
 from transom_kernels.cpu.tape import Tape
-from transom_kernels.cpu.tile import expander, multiplier
 from transom_kernels.geometry import ceil_div
 from transom_kernels.quantised import Quantised, Rows
 from transom_kernels.replay import operation
@@ -25,16 +27,24 @@ class Workspace(NamedTuple):
 
     slabs: Slabs
     tape: Tape
+    chip: Chip = HOST
 
 
 class PackedMatrix:
+    """A matrix in the CPU's panels, with the recipe for multiplying by it."""
+
     def __init__(
         self, outputs: int, inputs: int, slices: Iterable[Rows], dtype: torch.dtype, workspace: Workspace
     ) -> None:
-        self.outputs, self.inputs, self.workspace = outputs, inputs, workspace
-        first = next(slices := iter(slices))
-        self.layout: Layout = Packing.of(first.format) if isinstance(first, Quantised) else dtype
+        self.outputs = outputs
+        self.inputs = inputs
+        self.workspace = workspace
+        slices = iter(slices)
+        first = next(slices)
+        self.layout: Layout = Packing(first.format) if isinstance(first, Quantised) else dtype
+        self.input_format = input_format(self.layout, workspace.chip)
         self.depth = padded_depth(self.layout, inputs)
+        self.recipe = products.recipe_for(self.layout, self.input_format, self.depth, workspace.chip)
         size = (ceil_div(outputs, PANEL), panel_bytes(self.layout, self.depth))
         self.panels = workspace.slabs.zeros(size, torch.uint8).numpy()
         self.nbytes = self.panels.nbytes
@@ -42,10 +52,10 @@ class PackedMatrix:
         for rows in itertools.chain([first], slices):
             pack(rows, self.layout, self.depth, self.panels, filled)
             filled += len(rows)
-        sum_depth = self.layout.sum_depth if isinstance(self.layout, Packing) else 0
-        rounding = (input_dtype(self.layout) == dtype for dtype in (torch.int16, torch.bfloat16))
-        described = (multiplier(self.layout), self.depth, *rounding, sum_depth)
-        self.recipe = np.array([described], products.RECIPE)
+
+    @property
+    def expander(self) -> int:
+        return expander(self.layout, self.workspace.chip)
 
     def padded(self, x: Tensor) -> Array:
         return self._with_width(x.numpy(), self.depth)
@@ -59,7 +69,7 @@ class PackedMatrix:
     @operation
     def rows(self, ids: Tensor) -> Tensor:
         out = np.empty((ids.shape[0], self.inputs), np.float32)
-        self.workspace.tape.run(products.gather, self.panels, expander(self.layout), self.depth, ids.numpy(), out)
+        self.workspace.tape.run(products.gather, self.panels, self.expander, self.depth, ids.numpy(), out)
         return torch.from_numpy(out)
 
     @operation

@@ -46,7 +46,7 @@ def viewed(_typing: Any, pointer: Any, element: Any) -> Any:
 
 @intrinsic
 def call(_typing: Any, _address: Any, arguments: Any) -> Any:
-    """Call a function from `vectors.compiled` with a tuple of pointers and 64-bit integers. Tuples may nest."""
+    """Call a `vectors.Routine` by its address, with a tuple of pointers and 64-bit integers. Tuples may nest."""
 
     def flat(builder: Any, value: Any) -> list[Any]:
         if not isinstance(value.type, ir.Aggregate):
