@@ -102,9 +102,17 @@ def test_unusual_shapes(load, tmp_path, changes):
 def test_the_family_in_the_docs(load, tmp_path, monkeypatch):
     page, defined = (Path(__file__).parents[2] / "docs" / "adding-a-family.md").read_text(), {}
     exec(page.partition("```python")[2].partition("```")[0], defined)
-    monkeypatch.setitem(FAMILIES, "qwen3", defined["Qwen3"]())
+    monkeypatch.setitem(FAMILIES, "qwen3", defined["QWEN3"])
     model = tiny.tiny_model("llama", model_type="qwen3")
     assert worst_error(model, load(tiny.save(model, tmp_path)).generate(random_prompt(40), scored(5))[0]) < TOLERANCE
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_in_the_default_precision_a_batch_changes_no_bit(load, tiny_folder, family):
+    llm = load(tiny_folder(family), dtype="auto", enable_prefix_caching=False)
+    prompts = [random_prompt(length, seed=length) for length in (3, 30, 70, 17, 45)]
+    together = [result.outputs for result in llm.generate(prompts, scored(10))]
+    assert together == [llm.generate(prompt, scored(10))[0].outputs for prompt in prompts]
 
 
 def test_preemption_changes_no_answer(load, tiny_folder):
