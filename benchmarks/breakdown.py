@@ -1,4 +1,4 @@
-"""Where a step's time goes on a CPU, kernel by kernel."""
+"""Where a step's time goes on a CPU, kernel by kernel, and how much of it the thread team cannot share."""
 
 import contextlib
 import functools
@@ -11,7 +11,7 @@ from unittest import mock
 from wide import CASES, bandwidth, cancel, from_command_line, prefill, seconds
 
 from transom.description.spec import ModelSpec
-from transom_kernels.cpu import attention, blocks, draw, head, products, rowwise
+from transom_kernels.cpu import attention, blocks, draw, head, products, rowwise, team
 
 _STEPS = 40
 _PARTS = ("products", "head", "draw", "local attention", "global attention", "cache write", "other kernels")
@@ -25,7 +25,8 @@ def timed_kernels(spent: dict[str, float], spec: ModelSpec) -> Iterator[None]:
         def run(*args: Any) -> None:
             started = time.perf_counter()
             kernel(*args)
-            elapsed, kind = time.perf_counter() - started, spec.layers[calls[part] % len(spec.layers)].cache.name
+            elapsed = time.perf_counter() - started
+            kind = spec.layers[calls[part] % len(spec.layers)].cache.name
             spent[part.format(kind)] += elapsed
             calls[part] += 1
 
@@ -41,6 +42,7 @@ def timed_kernels(spent: dict[str, float], spec: ModelSpec) -> Iterator[None]:
             (blocks, "rotate_and_store", "cache write"),
             (rowwise, "add_norm", "other kernels"),
             (rowwise, "gated", "other kernels"),
+            (rowwise, "place_columns", "other kernels"),
         ):
             stack.enter_context(mock.patch.object(module, name, timed(getattr(module, name), part)))
         yield
@@ -48,16 +50,19 @@ def timed_kernels(spent: dict[str, float], spec: ModelSpec) -> Iterator[None]:
 
 def main() -> None:
     llm, arguments = from_command_line(__doc__)
-    model, spent = llm.engine.loaded.model, defaultdict[str, float](float)
+    model = llm.engine.loaded.model
+    spent = defaultdict[str, float](float)
     model.replace_cache(llm.engine.info.capacity)  # drops the recordings, which hold the kernels as they were
 
     def report(title: str, job: Callable[[], object], units: float) -> None:
         spent.clear()
+        shared_before = team.shared_seconds()
         total = seconds(job)
-        cells = [f"{1e3 * each / units:.2f}" for each in (total, *(spent[part] for part in _PARTS))]
+        serial = total - (team.shared_seconds() - shared_before)
+        cells = [f"{1e3 * each / units:.2f}" for each in (total, serial, *(spent[part] for part in _PARTS))]
         print(f"| {title} | {' | '.join(cells)} | {1 - sum(spent.values()) / total:.0%} |", flush=True)
 
-    print(f"| Milliseconds | in all | {' | '.join(_PARTS)} | outside kernels |\n{'|---' * (len(_PARTS) + 3)}|")
+    print(f"| Milliseconds | in all | serial | {' | '.join(_PARTS)} | outside kernels |\n{'|---' * (len(_PARTS) + 4)}|")
     with timed_kernels(spent, model.spec):
         for name in arguments.cases:
             case = CASES[name]

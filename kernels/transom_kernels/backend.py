@@ -71,6 +71,10 @@ class Backend(ABC):
         """Run torch code that has no kernel of its own. It must never read a device's values on the host."""
 
     @abstractmethod
+    def hstack(self, parts: list[Tensor], /) -> Tensor:
+        """Each row's parts, side by side."""
+
+    @abstractmethod
     def norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
         """RMS norm of each row."""
 

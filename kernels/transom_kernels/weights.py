@@ -1,12 +1,21 @@
 """Weights, as objects whose storage belongs to a back end."""
 
-from collections.abc import Callable
-from typing import Protocol
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Protocol, TypeVar
 
-import torch
 from torch import Tensor
 
 from transom_kernels.sampling import Sampling
+
+Slice = TypeVar("Slice")
+
+
+def peek(slices: Iterable[Slice]) -> tuple[Slice, Iterator[Slice]]:
+    """A matrix's first slice, which shows its format, and all of its slices. They can be read only once."""
+    rest = iter(slices)
+    first = next(rest)
+    return first, itertools.chain([first], rest)
 
 
 class Matrix(Protocol):
@@ -32,11 +41,12 @@ class Matrix(Protocol):
 class SideBySide:
     """Matrices of different formats that take the same input."""
 
-    def __init__(self, matrices: list[Matrix], plain: Callable[..., Tensor]) -> None:
-        self._matrices, self._plain = matrices, plain
+    def __init__(self, matrices: list[Matrix], hstack: Callable[[list[Tensor]], Tensor]) -> None:
+        self._matrices = matrices
+        self._hstack = hstack
 
     def linear(self, x: Tensor) -> Tensor:
-        return self._plain(torch.hstack, [matrix.linear(x) for matrix in self._matrices])
+        return self._hstack([matrix.linear(x) for matrix in self._matrices])
 
 
 class Head:

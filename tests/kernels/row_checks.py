@@ -22,7 +22,7 @@ def norms(backend, rows, width, normed_update, scale):
 
 @CHECKS.cases(gelu=(GELU_TANH,), silu=(SILU,), clamped=(Activation(1.702, limit=7.0, up_offset=1.0),))
 def gated(backend, activation):
-    for rows, width, spread in [(1, 2048, 2), (4, 37, 1), (3, 1500, 40), (0, 37, 1)]:
+    for rows, width, spread in [(1, 2048, 2), (4, 37, 1), (3, 1500, 40), (2, 8200, 1), (0, 37, 1)]:
         x = random_input(backend, rows, 2 * width) * spread
         expected = REFERENCE.gated(plain(x), activation)
         assert_close(backend.gated(x, activation), expected, x.dtype)
@@ -49,3 +49,9 @@ def rows_that_are_not_finite_go_to_experts_that_exist(backend):
     chosen, shares = backend.route(scores, 3, None)
     assert set(chosen.flatten().tolist()) <= set(range(6))
     assert shares.isfinite().all(dim=1).tolist() == [False, False, True]
+
+
+@CHECKS.cases(one=(1,), many=(70,), none=(0,))
+def hstack(backend, rows):
+    parts = [random_input(backend, rows, width) for width in (300, 7, 64)]
+    assert torch.equal(backend.hstack(parts), torch.hstack(parts))

@@ -91,7 +91,7 @@ class WeightLoader:
             height = sum(part.height for part in alike)
             slices = itertools.chain.from_iterable(part.slices for part in alike)
             matrices.append(self._counted(self.backend.matrix(height, len(columns), slices)))
-        return matrices[0] if len(matrices) == 1 else SideBySide(matrices, self.backend.plain)
+        return matrices[0] if len(matrices) == 1 else SideBySide(matrices, self.backend.hstack)
 
     def expert_matrices(
         self, name: str, shape: tuple[int, int, int], *, rows: Sequence[range] = (), columns: range | None = None

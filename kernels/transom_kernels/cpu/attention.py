@@ -28,8 +28,12 @@ from transom_kernels.geometry import BLOCK_TOKENS
 
 TILE_QUERIES = 48  # query vectors (tokens times grouped heads) that share each block read
 _SPAN = 128
-_PEAK, _TOTAL = -2, -1  # a partial result is a row of weighted values that ends with these two
+# A partial result is a row of weighted values that ends with these two.
+_PEAK = -2
+_TOTAL = -1
+_KEYS, _VALUES = np.arange(2)  # the order of an 8-bit block's scales
 _UNITS_PER_THREAD = 4  # enough to keep threads level
+_RUNS_PER_THREAD = 16
 _MOST_PARTIAL_BYTES = 8 << 20
 
 
@@ -53,7 +57,10 @@ class _Call(NamedTuple):
 @serial
 def _softmax(scores: Pointer, start: int, stop: int, cap: float) -> tuple[Any, Any]:
     """Turn a span's scores into unnormalised weights, with zeros where unseen. Return their peak and total."""
-    visible, count, peak, total = at(scores, start), stop - start, np.float32(0), np.float32(0)
+    visible = at(scores, start)
+    count = stop - start
+    peak = np.float32(0)
+    total = np.float32(0)
     if count > 0:
         soft_cap(visible, count, cap)
         peak = largest(visible, count)
@@ -80,15 +87,25 @@ def _unscale(geometry: Array, block: Pointer, which: int, columns: Pointer, rows
 @serial
 def _add_value_scores(q: Array, geometry: Array, block: Pointer, out: Pointer, stride: int) -> None:
     """Where K=V, the rest of each key is its value."""
-    g, one, lone = geometry[0], np.int64(1), at(ONE_PIECE, 0)
-    turned, rest = np.empty(g.scales_offset - g.values_offset + 2, np.uint8), np.empty((len(q), PANEL), np.float32)
+    g = geometry[0]
+    one = np.int64(1)
+    turned = np.empty(g.scales_offset - g.values_offset + 2, np.uint8)  # a tile reads two bytes past its panel
     call(g.transpose, (at(block, g.values_offset), -(-g.value_width // PANEL), at(turned, 0)))
-    left, result = (at(q, g.rotated >> g.pairs), len(q), q.shape[1]), (at(rest, 0), rest.shape[1], one)
-    multiply(g.multiplier, left, (at(turned, 0), lone, one), (lone, one, g.value_width), result)
-    _unscale(geometry, block, one, at(rest, 0), len(q), rest.shape[1])
+    rest = np.empty((len(q), PANEL), np.float32)
+    queries = (at(q, g.rotated // g.inputs_per_word), len(q), q.shape[1])
+    panel = (at(turned, 0), at(ONE_PIECE, 0), one)
+    whole = (at(ONE_PIECE, 0), one, g.value_width)
+    multiply(g.multiplier, queries, panel, whole, (at(rest, 0), rest.shape[1], one))
+    _unscale(geometry, block, _VALUES, at(rest, 0), len(q), rest.shape[1])
     for row in range(len(q)):
         for token in range(PANEL):
             out[row * stride + token] += rest[row, token]
+
+
+@serial
+def _group(c: _Call) -> int:
+    """How many query heads share a key-value head."""
+    return int(c.q.shape[1] // c.geometry[0].heads)
 
 
 @serial
@@ -100,48 +117,64 @@ def _unit(c: _Call, unit: int) -> tuple[slice, int]:
 
 
 @serial
+def _score_keys(c: _Call, q: Array, starts: Array, scores: Array, column: int) -> None:
+    """Fill `scores` from `column` on. `starts` has each block's offset, and then what to prefetch after the last."""
+    g = c.geometry[0]
+    blocks = len(starts) - 1
+    stride = scores.shape[1]
+    keys = (at(c.arena, 0), at(starts, 0), blocks)
+    whole = (at(ONE_PIECE, 0), np.int64(1), g.cached_key_width)
+    multiply(g.multiplier, (at(q, 0), len(q), q.shape[1]), keys, whole, (at(scores, column), stride, np.int64(PANEL)))
+    for block in range(blocks):
+        stored = at(c.arena, starts[block])
+        own = at(scores, column + block * BLOCK_TOKENS)
+        _unscale(c.geometry, stored, _KEYS, own, len(q), stride)
+        if g.rotated:
+            _add_value_scores(q, c.geometry, stored, own, stride)
+
+
+@serial
+def _sum_values(c: _Call, starts: Array, weights: Array, column: int, partials: Array) -> None:
+    """Each query's weighted sum of the blocks' values. Its weights begin at `column`, and may be changed."""
+    g = c.geometry[0]
+    blocks = len(starts) - 1
+    for block in range(blocks):
+        own = at(weights, column + block * BLOCK_TOKENS)
+        _unscale(c.geometry, at(c.arena, starts[block]), _VALUES, own, len(weights), weights.shape[1])
+    rounded = narrowed(weights) if g.inputs_per_word == 2 else weights
+    offsets = np.empty(-(-g.value_width // PANEL) + 1, np.int64)
+    for panel in range(len(offsets)):
+        offsets[panel] = g.values_offset + panel * PANEL * BLOCK_TOKENS * g.itemsize
+    left = (at(rounded, column // g.inputs_per_word), len(rounded), rounded.shape[1])
+    values = (at(c.arena, 0), at(offsets, 0), len(offsets) - 1)
+    pieces = (at(starts, 0), blocks, np.int64(BLOCK_TOKENS))
+    multiply(g.multiplier, left, values, pieces, (at(partials, 0), partials.shape[1], np.int64(PANEL)))
+
+
+@serial
 def _attend_span(c: _Call, unit: int, q: Array, span: int, partials: Array) -> None:
-    """`q` is the unit's scaled queries."""
+    """One span's partial results. `q` is the unit's scaled queries."""
     rows, head = _unit(c, unit)
     first = c.first[rows]
     last = c.last[rows]
     table = c.table[c.sequence[rows.start]]
-    geometry = c.geometry
-    g = geometry[0]
     origin = span * _SPAN
     low = max(first.min(), origin) // BLOCK_TOKENS * BLOCK_TOKENS
     blocks = (min(last.max(), origin + _SPAN - 1) - low) // BLOCK_TOKENS + 1
     starts = np.empty(blocks + 1, np.int64)
     for block in range(blocks):
-        starts[block] = block_start(geometry, table, low + block * BLOCK_TOKENS, head)
-    starts[blocks] = starts[0] + g.values_offset
+        starts[block] = block_start(c.geometry, table, low + block * BLOCK_TOKENS, head)
+    starts[blocks] = starts[0] + c.geometry[0].values_offset
 
     scores = np.empty((len(q), _SPAN), np.float32)
-    base, stride, columns, width = at(c.arena, 0), scores.shape[1], at(scores, low - origin), np.int64(PANEL)
-    keys, whole = (base, at(starts, 0), blocks), (at(ONE_PIECE, 0), np.int64(1), g.cached_key_width)
-    multiply(g.multiplier, (at(q, 0), len(q), q.shape[1]), keys, whole, (columns, stride, width))
-    for block in range(blocks):
-        stored, own = at(base, starts[block]), at(columns, block * BLOCK_TOKENS)
-        _unscale(geometry, stored, np.int64(0), own, len(q), stride)
-        if g.rotated:
-            _add_value_scores(q, geometry, stored, own, stride)
-
-    group = len(q) // len(first)
+    _score_keys(c, q, starts, scores, low - origin)
+    group = _group(c)
     for token in range(len(first)):
-        start, stop = max(first[token] - origin, 0), min(last[token] + 1 - origin, _SPAN)
-        for row in range(token * group, (token + 1) * group):
-            partials[row, _PEAK], partials[row, _TOTAL] = _softmax(at(scores, row * _SPAN), start, stop, c.cap)
-
-    for block in range(blocks):
-        _unscale(geometry, at(base, starts[block]), np.int64(1), at(columns, block * BLOCK_TOKENS), len(q), stride)
-    weights = narrowed(scores) if g.pairs else scores
-    offsets = np.empty(-(-g.value_width // PANEL) + 1, np.int64)
-    for panel in range(len(offsets)):
-        offsets[panel] = g.values_offset + panel * PANEL * BLOCK_TOKENS * g.itemsize
-    left = (at(weights, low - origin >> g.pairs), len(q), weights.shape[1])
-    values = (base, at(offsets, 0), len(offsets) - 1)
-    pieces = (at(starts, 0), blocks, np.int64(BLOCK_TOKENS))
-    multiply(g.multiplier, left, values, pieces, (at(partials, 0), partials.shape[1], width))
+        start = max(first[token] - origin, 0)
+        stop = min(last[token] + 1 - origin, _SPAN)
+        for query in range(token * group, (token + 1) * group):
+            partials[query, _PEAK], partials[query, _TOTAL] = _softmax(at(scores, query * _SPAN), start, stop, c.cap)
+    _sum_values(c, starts, scores, low - origin, partials)
 
 
 @in_order
@@ -150,18 +183,14 @@ def _merge(merged: Array, partials: Array) -> None:
     for row in range(len(merged)):
         if partials[row, _TOTAL] == 0:
             continue
-        old, new = at(merged, row * width), at(partials, row * width)
+        old = at(merged, row * width)
+        new = at(partials, row * width)
         peak = max(merged[row, _PEAK], partials[row, _PEAK])
-        keep, add = exp(merged[row, _PEAK] - peak), exp(partials[row, _PEAK] - peak)
+        keep = exp(merged[row, _PEAK] - peak)
+        add = exp(partials[row, _PEAK] - peak)
         for i in range(width):
             old[i] = old[i] * keep + new[i] * add
         merged[row, _PEAK] = peak
-
-
-@serial
-def _group(c: _Call) -> int:
-    """How many query heads share a key-value head."""
-    return int(c.q.shape[1] // c.geometry[0].heads)
 
 
 @serial
@@ -196,7 +225,7 @@ def _scaled_queries(c: _Call, unit: int) -> Array:
         target = at(scaled[query], 0)
         for i in range(scaled.shape[1]):
             target[i] = source[i] * scale
-    rounded: Array = narrowed(scaled) if c.geometry[0].pairs else scaled
+    rounded: Array = narrowed(scaled) if c.geometry[0].inputs_per_word == 2 else scaled
     return rounded
 
 
@@ -235,13 +264,13 @@ def _attend_whole(item: int, c: _Call, first_unit: int) -> None:
 
 
 @serial
-def _attend_one_span(item: int, c: _Call, first_unit: int, partials: Array) -> None:
-    """`partials` is `[units, spans, queries, width]`, with room for the unit that has most of each."""
-    own, index = divmod(item, partials.shape[1])
+def _attend_run(item: int, c: _Call, first_unit: int, run_length: int, partials: Array) -> None:
+    """A run of one unit's spans. `partials` is `[units, spans, queries, width]`, with room for the largest unit."""
+    own, run = divmod(item, -(-partials.shape[1] // run_length))
     unit = first_unit + own
     low, count = _spans(c, unit)
-    if index < count:
-        q = _scaled_queries(c, unit)
+    q = _scaled_queries(c, unit)
+    for index in range(run * run_length, min((run + 1) * run_length, count)):
         partials[own, index, :, -PANEL:] = 0  # merged with the rest, where a stray subnormal would be slow
         _attend_span(c, unit, q, low + index, partials[own, index])
 
@@ -258,7 +287,7 @@ def _merge_spans(item: int, c: _Call, first_unit: int, partials: Array) -> None:
 
 @serial
 def _attend_split(c: _Call, units: int) -> None:
-    """The first `units`, with an item for each span."""
+    """The first `units`, with their spans shared out."""
     spans = queries = 1
     for unit in range(units):
         rows, _ = _unit(c, unit)
@@ -267,7 +296,8 @@ def _attend_split(c: _Call, units: int) -> None:
     at_once = max(1, _MOST_PARTIAL_BYTES // (4 * spans * queries * _partial_width(c)))
     for first_unit in range(0, units, at_once):
         partials = np.empty((min(at_once, units - first_unit), spans, queries, _partial_width(c)), np.float32)
-        team.share(_attend_one_span, len(partials) * spans, (c, first_unit, partials))
+        run_length = max(1, len(partials) * spans // (_RUNS_PER_THREAD * team.size()))
+        team.share(_attend_run, len(partials) * -(-spans // run_length), (c, first_unit, run_length, partials))
         team.share(_merge_spans, len(partials), (c, first_unit, partials))
 
 

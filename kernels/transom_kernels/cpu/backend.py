@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ from transom_kernels.backend import Backend, Recording, Tensors
 from transom_kernels.cpu import attention, blocks, rowwise, team
 from transom_kernels.cpu.head import CpuHead, ScreenedHead
 from transom_kernels.cpu.matrix import PackedMatrix, Workspace
-from transom_kernels.cpu.memory import Slabs, untouched_zeros
+from transom_kernels.cpu.memory import Slabs, residency_flags, untouched_zeros
 from transom_kernels.cpu.tape import Tape
 from transom_kernels.geometry import Activation, HeadNorms
 from transom_kernels.paging import LayerPages, PagedRows
@@ -23,11 +22,21 @@ from transom_kernels.reference.rowwise import mix, route
 from transom_kernels.replay import operation
 from transom_kernels.weights import Head, Matrix
 
-_NO_VECTOR, _NO_MATRIX = np.empty(0, np.float32), np.empty((0, 0), np.float32)
-_NO_ROWS = (np.empty((0, 0), np.int32), np.empty(0, np.int32), np.empty(0, np.int32))
+_NO_VECTOR = np.empty(0, np.float32)
+_NO_MATRIX = np.empty((0, 0), np.float32)
+_NO_NORMS = HeadNorms(torch.empty(0, 0), 0.0)
+_NO_ROWS = blocks.RowArrays(
+    table=np.empty((0, 0), np.int32),
+    sequence=np.empty(0, np.int32),
+    position=np.empty(0, np.int32),
+    first=np.empty(0, np.int32),
+    last=np.empty(0, np.int32),
+)
 
 
 class CpuBackend(Backend):
+    """Runs each operation as a numba kernel on the process's thread team, and replays by a tape of those calls."""
+
     # Padding would cost real work here. A recording keeps every activation, and large steps hardly notice the Python.
     replay_sizes = tuple(range(1, 17))
     recordings_kept = 6
@@ -38,10 +47,10 @@ class CpuBackend(Backend):
         self._threads = threads
         team.resize(threads)
         torch.set_num_threads(threads)
-        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # for packing weights
         self._workspace = Workspace(Slabs(), Tape())
         self._run = self._workspace.tape.run
         self._page_arrays = functools.cache(blocks.arrays_of_pages)
+        self._residency = functools.cache(residency_flags)
         self._row_arrays = functools.lru_cache(maxsize=4)(blocks.arrays_of_rows)
 
     @contextlib.contextmanager
@@ -75,6 +84,15 @@ class CpuBackend(Backend):
         return self._workspace.tape.run_plain(function, *args)
 
     @operation
+    def hstack(self, parts: list[Tensor]) -> Tensor:
+        out = np.empty((len(parts[0]), sum(part.shape[1] for part in parts)), np.float32)
+        column = 0
+        for part in parts:
+            self._run(rowwise.place_columns, part.numpy(), column, out)
+            column += part.shape[1]
+        return torch.from_numpy(out)
+
+    @operation
     def norm(self, x: Tensor, gain: Tensor, eps: float) -> Tensor:
         out = np.empty(x.shape, np.float32)
         self._run(rowwise.add_norm, x.numpy(), _NO_MATRIX, _NO_VECTOR, gain.numpy(), eps, 1.0, out)
@@ -84,7 +102,8 @@ class CpuBackend(Backend):
     def add_norm(
         self, stream: Tensor, update: Tensor, update_gain: Tensor | None, gain: Tensor, eps: float, scale: float = 1.0
     ) -> Tensor:
-        out, first_gain = np.empty(stream.shape, np.float32), _NO_VECTOR if update_gain is None else update_gain.numpy()
+        out = np.empty(stream.shape, np.float32)
+        first_gain = _NO_VECTOR if update_gain is None else update_gain.numpy()
         self._run(rowwise.add_norm, stream.numpy(), update.numpy(), first_gain, gain.numpy(), eps, scale, out)
         return torch.from_numpy(out)
 
@@ -105,12 +124,28 @@ class CpuBackend(Backend):
     def rotate_and_store(
         self, qkv: Tensor, norms: HeadNorms | None, rotation: Tensor, pages: LayerPages, rows: PagedRows | None
     ) -> Tensor:
-        shape, fused = pages.shape, qkv.numpy()
+        shape = pages.shape
+        fused = qkv.numpy()
         heads = (fused.shape[1] - (shape.projected_width if rows else 0)) // shape.key_width
         q = np.empty((len(fused), heads, shape.query_width), np.float32)
-        norming = (norms.gains.numpy(), norms.eps, norms.values) if norms else (_NO_MATRIX, 0.0, False)
-        written = self._row_arrays(rows)[:3] if rows else _NO_ROWS
-        self._run(blocks.rotate_and_store, fused, *norming, rotation.numpy(), *self._page_arrays(pages), *written, q)
+        norms = norms or _NO_NORMS
+        arena, geometry = self._page_arrays(pages)
+        written = self._row_arrays(rows) if rows else _NO_ROWS
+        self._run(
+            blocks.rotate_and_store,
+            fused,
+            norms.gains.numpy(),
+            norms.eps,
+            norms.values,
+            rotation.numpy(),
+            arena,
+            self._residency(pages.arena),
+            geometry,
+            written.table,
+            written.sequence,
+            written.position,
+            q,
+        )
         return torch.from_numpy(q)
 
     @operation
@@ -126,9 +161,22 @@ class CpuBackend(Backend):
         queries = q.numpy()
         count, heads, _ = queries.shape
         out = np.empty((count, heads, pages.shape.value_width), np.float32)
-        table, sequence, _, first, last = self._row_arrays(rows)
-        tiles = rows.tiles(max(1, attention.TILE_QUERIES * pages.shape.heads // heads)).numpy()
-        scoring = (scale, float(softcap or 0), _NO_VECTOR if sinks is None else sinks.numpy())
-        paging = (*self._page_arrays(pages), table, sequence, first, last, tiles)
-        self._run(attention.attend, queries, *paging, *scoring, out)
+        arena, geometry = self._page_arrays(pages)
+        own = self._row_arrays(rows)
+        tiles = rows.tiles(max(1, attention.TILE_QUERIES * pages.shape.heads // heads))
+        self._run(
+            attention.attend,
+            queries,
+            arena,
+            geometry,
+            own.table,
+            own.sequence,
+            own.first,
+            own.last,
+            tiles.numpy(),
+            scale,
+            float(softcap or 0),
+            _NO_VECTOR if sinks is None else sinks.numpy(),
+            out,
+        )
         return torch.from_numpy(out.reshape(count, heads * pages.shape.value_width))

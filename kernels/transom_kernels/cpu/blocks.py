@@ -4,14 +4,17 @@ Keys are one panel whose columns are the 16 tokens. Values are a panel for every
 8-bit block ends with the keys' 16 scales and the values'.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 
 from transom_kernels.cpu import team
-from transom_kernels.cpu.compiling import serial
 from transom_kernels.cpu.chip import HOST
+from transom_kernels.cpu.compiling import serial
 from transom_kernels.cpu.copying import transposer
 from transom_kernels.cpu.inputs import input_format
+from transom_kernels.cpu.memory import make_resident
 from transom_kernels.cpu.panels import PANEL
 from transom_kernels.cpu.primitives import (
     Array,
@@ -30,29 +33,61 @@ from transom_kernels.geometry import BLOCK_TOKENS
 from transom_kernels.paging import LayerPages, PagedRows
 from transom_kernels.reference.attention import HIGHEST_CODE
 
+_BYTE_STRIDES = ("page", "layer_offset", "block", "head", "values_offset", "scales_offset")
+_SHAPE = ("heads", "key_width", "cached_key_width", "value_width", "rotated")
 # numba takes a record faster than a tuple or a dozen arguments.
 _GEOMETRY = np.dtype(
-    [(name, np.int64) for name in ("page", "layer_offset", "block", "head", "values_offset", "scales_offset")]  # bytes
-    + [(name, np.int64) for name in ("page_tokens", "heads", "key_width", "cached_key_width", "value_width", "rotated")]
-    + [(name, np.int64) for name in ("itemsize", "highest", "pairs", "transpose")]
-    + [MULTIPLIER]
+    [(name, np.int64) for name in _BYTE_STRIDES + _SHAPE]
+    + [
+        ("page_tokens", np.int64),
+        ("itemsize", np.int64),
+        ("highest", np.int64),  # an 8-bit cache's highest code
+        ("inputs_per_word", np.int64),  # 2 where queries and weights are rounded to bfloat16
+        ("transpose", np.int64),  # a routine, in a K=V layer
+        MULTIPLIER,
+    ]
 )
-_COST_PER_ELEMENT = 2  # of a rotation and a store, in those of a norm
+_COST_PER_ELEMENT = 4  # of a rotation and a store to a cold block, in those of a norm
 _HIGHEST_INT8 = HIGHEST_CODE[torch.int8]
+_QUERY_GAIN, _KEY_GAIN = np.arange(2)
 
 
-def arrays_of_pages(pages: LayerPages) -> tuple[Array, Array]:
-    shape, dtype = pages.shape, pages.arena.dtype
-    strides = (elements * dtype.itemsize for elements in pages.strides[:-1])
-    widths = (shape.key_width, shape.cached_key_width, shape.value_width, shape.rotated)
-    coding = (dtype.itemsize, HIGHEST_CODE.get(dtype, 0), input_format(dtype, HOST).dtype == torch.bfloat16)
-    functions = (shape.rotated and transposer(dtype), multiplier(dtype, HOST))
-    geometry = np.array([(*strides, pages.page_tokens, shape.heads, *widths, *coding, *functions)], _GEOMETRY)
-    return pages.arena.view(torch.uint8).numpy(), geometry
+class PageArrays(NamedTuple):
+    """A `LayerPages`, for numba."""
+
+    arena: Array  # bytes
+    geometry: Array
 
 
-def arrays_of_rows(rows: PagedRows) -> tuple[Array, ...]:
-    return tuple(tensor.numpy() for tensor in (rows.table, rows.sequence, rows.position, rows.first, rows.last))
+class RowArrays(NamedTuple):
+    """A `PagedRows`, for numba."""
+
+    table: Array
+    sequence: Array
+    position: Array
+    first: Array
+    last: Array
+
+
+def arrays_of_pages(pages: LayerPages) -> PageArrays:
+    shape = pages.shape
+    dtype = pages.arena.dtype
+    geometry = np.zeros(1, _GEOMETRY)
+    for name in _BYTE_STRIDES:
+        geometry[name] = getattr(pages.strides, name) * dtype.itemsize
+    for name in _SHAPE:
+        geometry[name] = getattr(shape, name)
+    geometry["page_tokens"] = pages.page_tokens
+    geometry["itemsize"] = dtype.itemsize
+    geometry["highest"] = HIGHEST_CODE.get(dtype, 0)
+    geometry["inputs_per_word"] = 4 // input_format(dtype, HOST).dtype.itemsize
+    geometry["transpose"] = transposer(dtype) if shape.rotated else 0
+    geometry["multiplier"] = multiplier(dtype, HOST)
+    return PageArrays(pages.arena.view(torch.uint8).numpy(), geometry)
+
+
+def arrays_of_rows(rows: PagedRows) -> RowArrays:
+    return RowArrays(*(getattr(rows, name).numpy() for name in RowArrays._fields))
 
 
 @serial
@@ -65,13 +100,17 @@ def block_start(geometry: Array, table: Array, position: int, head: int) -> int:
 
 @serial
 def _norm_and_rotate(source: Pointer, gains: Array, which: int, eps: float, rotation: Array, x: Pointer) -> None:
-    width, half = len(rotation), len(rotation) // 2
+    width = len(rotation)
+    half = len(rotation) // 2
     copy(source, x, width)
     if len(gains):
-        scale, gain = rms_scale(x, width, eps), at(gains[which], 0)
+        scale = rms_scale(x, width, eps)
+        gain = at(gains[which], 0)
         for i in range(width):
             x[i] = x[i] * scale * gain[i]
-    cos, sin, high = at(rotation, 0), at(rotation, half), at(x, half)
+    cos = at(rotation, 0)
+    sin = at(rotation, half)
+    high = at(x, half)
     for i in range(half):
         x[i], high[i] = x[i] * cos[i] - high[i] * sin[i], high[i] * cos[i] + x[i] * sin[i]
 
@@ -79,7 +118,8 @@ def _norm_and_rotate(source: Pointer, gains: Array, which: int, eps: float, rota
 @serial
 def _encode(x: Pointer, width: int, geometry: Array, scale: Pointer) -> None:
     """Replace each float by the bits that the cache holds for it, rounding to nearest even."""
-    g, bits = geometry[0], viewed(x, np.int32)
+    g = geometry[0]
+    bits = viewed(x, np.int32)
     if g.itemsize == 2:
         for i in range(width):
             bits[i] = bfloat16_bits(x[i])
@@ -96,10 +136,11 @@ def _encode(x: Pointer, width: int, geometry: Array, scale: Pointer) -> None:
 @serial
 def _scatter(bits: Pointer, width: int, panel: Pointer, token: int, as_values: bool, itemsize: int) -> None:
     if as_values:
+        step = 2 if itemsize == 2 else 1  # bfloat16 comes in pairs of tokens
         for start in range(0, width, PANEL):
             first = start * BLOCK_TOKENS + panel_index(token, np.int64(0), itemsize)
             for i in range(min(PANEL, width - start)):
-                panel[first + (i << (itemsize == 2))] = bits[start + i]
+                panel[first + i * step] = bits[start + i]
     else:
         for i in range(width):
             panel[panel_index(i, token, itemsize)] = bits[i]
@@ -108,8 +149,10 @@ def _scatter(bits: Pointer, width: int, panel: Pointer, token: int, as_values: b
 @serial
 def _store(x: Pointer, geometry: Array, block: Pointer, token: int, as_values: bool) -> None:
     g = geometry[0]
-    width, panel = (g.value_width, at(block, g.values_offset)) if as_values else (g.cached_key_width, block)
-    _encode(x, width, geometry, at(viewed(at(block, g.scales_offset), np.float32), as_values * BLOCK_TOKENS + token))
+    width = g.value_width if as_values else g.cached_key_width
+    panel = at(block, g.values_offset) if as_values else block
+    scales = viewed(at(block, g.scales_offset), np.float32)
+    _encode(x, width, geometry, at(scales, BLOCK_TOKENS + token if as_values else token))
     if g.itemsize == 4:
         _scatter(viewed(x, np.int32), width, viewed(panel, np.int32), token, as_values, g.itemsize)
     elif g.itemsize == 2:
@@ -125,55 +168,63 @@ def _keep_rotated(x: Pointer, geometry: Array, out: Pointer) -> None:
     copy(at(x, geometry[0].key_width // 2), at(out, pairs), pairs)
 
 
-@serial
-def _rotate_row(
-    qkv: Array,
-    gains: Array,
-    eps: float,
-    norm_values: bool,
-    rotation: Array,
-    geometry: Array,
-    blocks: Pointer,
-    token: int,
-    q: Array,
-) -> None:
-    g, turned = geometry[0], np.empty((2, max(geometry[0].key_width, geometry[0].value_width)), np.float32)
-    whole, kept = at(turned[0], 0), at(turned[1], 0)
-    for head in range(len(q)):
-        _norm_and_rotate(at(qkv, head * g.key_width), gains, np.int64(0), eps, rotation, whole)
-        _keep_rotated(whole, geometry, at(q[head], 0))
-        if g.rotated:
-            for i in range(g.key_width):
-                q[head, g.rotated + i] = whole[i] * gains[1, i] if i % (g.key_width // 2) >= g.rotated // 2 else 0
-    for head in range(g.heads if len(qkv) > len(q) * g.key_width else 0):
-        _norm_and_rotate(at(qkv, (len(q) + head) * g.key_width), gains, np.int64(1), eps, rotation, whole)
-        _keep_rotated(whole, geometry, kept)
-        value = at(qkv, len(qkv) - (g.heads - head) * g.value_width)
-        scale = rms_scale(value, g.value_width, eps) if norm_values else np.float32(1)
-        for i in range(g.value_width):
-            whole[i] = value[i] * scale
-        for which in range(2):
-            _store(whole if which else kept, geometry, at(blocks, head * g.head), token, which == 1)
+class _Write(NamedTuple):
+    """What the items of `rotate_and_store` share."""
+
+    qkv: Array
+    gains: Array  # empty where nothing is normed
+    eps: float
+    norm_values: bool
+    rotation: Array
+    arena: Array
+    geometry: Array
+    starts: Array  # of each row's block; empty where the layer writes nothing
+    position: Array
+    q: Array
 
 
 @serial
-def _rotate_rows(
-    item: int,
-    rows: int,
-    qkv: Array,
-    gains: Array,
-    eps: float,
-    norm_values: bool,
-    rotation: Array,
-    arena: Array,
-    geometry: Array,
-    starts: Array,
-    tokens: Array,
-    q: Array,
-) -> None:
-    for row in range(item * rows, min((item + 1) * rows, len(qkv))):
-        blocks = at(arena, starts[row])
-        _rotate_row(qkv[row], gains, eps, norm_values, rotation[row], geometry, blocks, tokens[row], q[row])
+def _rotate_query(w: _Write, row: int, head: int, turned: Pointer) -> None:
+    g = w.geometry[0]
+    query = w.q[row, head]
+    _norm_and_rotate(at(w.qkv[row], head * g.key_width), w.gains, _QUERY_GAIN, w.eps, w.rotation[row], turned)
+    _keep_rotated(turned, w.geometry, at(query, 0))
+    if g.rotated:
+        for i in range(g.key_width):
+            unrotated = i % (g.key_width // 2) >= g.rotated // 2
+            query[g.rotated + i] = turned[i] * w.gains[_KEY_GAIN, i] if unrotated else 0
+
+
+@serial
+def _write_key_and_value(w: _Write, row: int, head: int, turned: Pointer, staged: Pointer) -> None:
+    g = w.geometry[0]
+    fused = w.qkv[row]
+    block = at(w.arena, w.starts[row] + head * g.head)
+    token = w.position[row] % BLOCK_TOKENS
+    key = at(fused, (w.q.shape[1] + head) * g.key_width)
+    _norm_and_rotate(key, w.gains, _KEY_GAIN, w.eps, w.rotation[row], turned)
+    _keep_rotated(turned, w.geometry, staged)
+    _store(staged, w.geometry, block, token, np.bool_(False))
+
+    value = at(fused, len(fused) - (g.heads - head) * g.value_width)
+    scale = rms_scale(value, g.value_width, w.eps) if w.norm_values else np.float32(1)
+    for i in range(g.value_width):
+        staged[i] = value[i] * scale
+    _store(staged, w.geometry, block, token, np.bool_(True))
+
+
+@serial
+def _rotate_part(item: int, w: _Write, rows: int) -> None:
+    """Some rows of one key-value head, with the query heads that read it."""
+    g = w.geometry[0]
+    band, head = divmod(item, g.heads)
+    group = w.q.shape[1] // g.heads
+    scratch = np.empty((2, max(g.key_width, g.value_width)), np.float32)
+    for row in range(band * rows, min((band + 1) * rows, len(w.q))):
+        for query_head in range(head * group, (head + 1) * group):
+            _rotate_query(w, row, query_head, at(scratch[0], 0))
+        if len(w.starts):
+            _write_key_and_value(w, row, head, at(scratch[0], 0), at(scratch[1], 0))
 
 
 @serial
@@ -191,21 +242,27 @@ def rotate_and_store(
     norm_values: bool,
     rotation: Array,
     arena: Array,
+    resident: Array,
     geometry: Array,
     table: Array,
     sequence: Array,
     position: Array,
     q: Array,
 ) -> None:
-    """With no positions, there are only queries."""
-    starts, tokens = np.empty(len(qkv), np.int64), np.empty(len(qkv), np.int64)
-    fresh, fresh_count = np.empty(len(position), np.int64), 0
+    """With no positions, there are only queries. `resident` is the arena's `residency_flags`."""
+    g = geometry[0]
+    starts = np.empty(len(position), np.int64)
+    fresh = np.empty(len(position), np.int64)
+    fresh_count = 0
     for row in range(len(position)):
         starts[row] = block_start(geometry, table[sequence[row]], np.int64(position[row]), np.int64(0))
-        tokens[row] = position[row] % BLOCK_TOKENS
-        if tokens[row] == 0:  # attention multiplies whole blocks, and a zero weight would not hide a stale NaN
+        if position[row] % BLOCK_TOKENS == 0:
             fresh[fresh_count] = starts[row]
             fresh_count += 1
-    team.share(_clear_block, fresh_count, (arena, fresh, geometry[0].block))
-    rows, items = cut_rows(len(qkv), _COST_PER_ELEMENT * qkv.shape[1])
-    team.share(_rotate_rows, items, (rows, qkv, gains, eps, norm_values, rotation, arena, geometry, starts, tokens, q))
+    if fresh_count:
+        make_resident(arena, resident, fresh[:fresh_count])
+        # Attention multiplies whole blocks, and a zero weight would not hide a stale NaN.
+        team.share(_clear_block, fresh_count, (arena, fresh, g.block))
+    rows, bands = cut_rows(len(qkv), _COST_PER_ELEMENT * qkv.shape[1] // g.heads)
+    write = _Write(qkv, gains, eps, norm_values, rotation, arena, geometry, starts, position, q)
+    team.share(_rotate_part, bands * g.heads, (write, rows))

@@ -19,6 +19,5 @@ def _compiler(**options: Any) -> Callable[[Callable[..., Any]], Any]:
 
 _REORDER = {"contract", "reassoc", "nsz"}  # not full fast-math: a NaN must reach the logits to be reported
 serial = _compiler(fastmath=_REORDER)
-parallel = _compiler(fastmath=_REORDER, parallel=True)
 in_order = _compiler(fastmath={"contract"})
 inlined = _compiler(fastmath={"contract"}, forceinline=True)

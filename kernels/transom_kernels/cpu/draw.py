@@ -29,7 +29,8 @@ def apply_edits(scores: Array, sampling: Sampling, row: int) -> None:
         mask = sampling.masks[sampling.mask_of[row]]
         for word in range(len(mask)):
             if mask[word] != -1:
-                run, bits = at(scores, 32 * word), mask[word]
+                run = at(scores, 32 * word)
+                bits = mask[word]
                 for bit in range(min(32, len(scores) - 32 * word)):
                     run[bit] = run[bit] if bits >> bit & 1 else np.float32(-np.inf)
 
@@ -75,15 +76,18 @@ def group_peaks(scores: Array) -> Array:
 @serial
 def at_least(scores: Array, peaks: Array, floor: Any) -> Array:
     """The indices of scores that reach `floor` and are not ruled out, in rising order."""
-    count, groups, floor = 0, 0, max(floor, np.float32(-_LARGEST_FLOAT))
+    count = 0
+    groups = 0
+    floor = max(floor, np.float32(-_LARGEST_FLOAT))
     for peak in peaks:
-        groups += peak >= floor
+        if peak >= floor:
+            groups += 1
     found = np.empty(groups * _GROUP, np.int64)
     for group in range(len(peaks)):
         if peaks[group] >= floor:
             for index in range(group * _GROUP, min((group + 1) * _GROUP, len(scores))):
                 found[count] = index
-                count += scores[index] >= floor
+                count += scores[index] >= floor  # a branch here would be mispredicted
     return found[:count]
 
 
@@ -133,8 +137,10 @@ def gumbel_noise(token: int, key: Array) -> float:
 @serial
 def add_noise_bounds(scores: Array, key: Array, temperature: Any) -> None:
     """Add at least each token's noise. That is below `-log(uniform)`, which a float's own bits bound from above."""
-    first_key, second_key = key[0], key[1]
-    per_step, one = np.float32(temperature * np.log(2) / 2**23), np.int32((127 + 31) << 23)
+    first_key = key[0]
+    second_key = key[1]
+    per_step = np.float32(temperature * np.log(2) / 2**23)
+    one = np.int32((127 + 31) << 23)
     for token in range(len(scores)):
         steps = one - bits_of_float(np.float32(np.int32(_noise_bits(token, first_key, second_key) >> 1)))
         scores[token] += per_step * np.float32(np.int32(steps + 2**12))  # with room for rounding
@@ -144,21 +150,23 @@ def add_noise_bounds(scores: Array, key: Array, temperature: Any) -> None:
 def _mass_above(weights: Array, floor: Any) -> float:
     mass = 0.0
     for i in range(len(weights)):
-        mass += weights[i] * (weights[i] > floor)
+        mass += weights[i] * (weights[i] > floor)  # with no branch, so that it vectorises
     return mass
 
 
 @serial
 def _race(weights: Array, tokens: Array, key: Array, min_p: Any, floor: Any) -> int:
     """Gumbel-max among weights above `floor`, in its exponential form: the highest `weight / noise` wins."""
-    winner, lead = 0, 0.0
+    winner = 0
+    lead = 0.0
     for i in range(len(weights)):
         if weights[i] > floor and weights[i] >= min_p:
             uniform = (_noise_bits(tokens[i], key[0], key[1]) + 0.5) / 2**32
             if weights[i] > lead * uniform:  # noise exceeds its uniform, so most tokens need no logarithm
                 pace = weights[i] / -np.log1p(-uniform)
                 if pace > lead:
-                    winner, lead = i, pace
+                    winner = i
+                    lead = pace
     return winner
 
 
@@ -174,10 +182,12 @@ def draw(scores: Array, tokens: Array, sampling: Sampling, row: int) -> int:
     k = wanted(sampling, row)
     if 0 < k < len(scores):
         kept = best(scores, group_peaks(scores), k)
-        scores, tokens = gather(scores, kept), gather(tokens, kept)
+        scores = gather(scores, kept)
+        tokens = gather(tokens, kept)
     if not len(scores):
         return NOT_FINITE
-    peak, temperature = largest(at(scores, 0), len(scores)), sampling.temperature[row]
+    peak = largest(at(scores, 0), len(scores))
+    temperature = sampling.temperature[row]
     if not np.isfinite(peak):
         return NOT_FINITE
     if temperature == 0:
@@ -185,7 +195,8 @@ def draw(scores: Array, tokens: Array, sampling: Sampling, row: int) -> int:
     weights = np.empty_like(scores)
     for i in range(len(scores)):
         weights[i] = exp((scores[i] - peak) / temperature)
-    floor, top_p = np.float32(0), sampling.top_p[row]
+    floor = np.float32(0)
+    top_p = sampling.top_p[row]
     nucleus = top_p * _mass_above(weights, floor)
     while True:  # a winner outside the nucleus rules out itself and all below it
         winner = _race(weights, tokens, sampling.noise_key[row], sampling.min_p[row], floor)
@@ -202,7 +213,8 @@ def _draw_row(logits: Array, sampling: Sampling, row: int) -> int:
     if sampling.edit_starts[row] < sampling.edit_starts[row + 1] or sampling.mask_of[row] >= 0:
         scores = logits.copy()
         apply_edits(scores, sampling, row)
-    k, peaks = wanted(sampling, row), group_peaks(scores)
+    k = wanted(sampling, row)
+    peaks = group_peaks(scores)
     tokens = best(scores, peaks, k) if 0 < k < len(scores) else at_least(scores, peaks, np.float32(-np.inf))
     return int(draw(gather(scores, tokens), tokens, sampling, row))
 

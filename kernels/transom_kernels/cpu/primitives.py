@@ -116,7 +116,8 @@ def narrow(source: Pointer, target: Pointer, count: int) -> None:
 @serial
 def magnitude(values: Pointer, count: int) -> Any:
     """The largest absolute value: never zero, and NaN if there is one. Such floats sort as their bits do."""
-    bits, peak = viewed(values, np.int32), bits_of_float(np.float32(1e-30))
+    bits = viewed(values, np.int32)
+    peak = bits_of_float(np.float32(1e-30))
     for i in range(count):
         peak = max(peak, np.int32(bits[i] & 0x7FFFFFFF))
     return _float_from_bits(peak)
@@ -154,6 +155,7 @@ def exp(x: Any) -> Any:
 def soft_cap(values: Pointer, count: int, cap: float) -> None:
     """`cap * tanh(value / cap)` in place. A cap of 0 means none."""
     if cap:
-        limit, slope = np.float32(cap), np.float32(2 / cap)
+        limit = np.float32(cap)
+        slope = np.float32(2 / cap)
         for i in range(count):
             values[i] = limit - (limit + limit) / (exp(values[i] * slope) + np.float32(1))

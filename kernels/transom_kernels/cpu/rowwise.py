@@ -1,4 +1,4 @@
-"""Norms and gated activations."""
+"""The kernels that treat each row alone: norms, gated activations and copies."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from transom_kernels.cpu import team
 from transom_kernels.cpu.compiling import serial
-from transom_kernels.cpu.primitives import Array, Pointer, at, exp
+from transom_kernels.cpu.primitives import Array, Pointer, at, copy, exp
 
 _ITEM_ELEMENTS = 4096  # fewer take less time than handing them to another thread
 _ITEMS_PER_THREAD = 8
@@ -32,7 +32,9 @@ def _add_norm_row(
     row: int, streams: Array, updates: Array, update_gain: Array, gain: Array, eps: float, scale: float, outs: Array
 ) -> None:
     width = len(gain)
-    stream, update, out = at(streams, row * width), at(updates, row * width), at(outs, row * width)
+    stream = at(streams, row * width)
+    update = at(updates, row * width)
+    out = at(outs, row * width)
     if len(update_gain):
         size = rms_scale(update, width, eps)
         for i in range(width):
@@ -71,14 +73,17 @@ def add_norm(
 
 
 @serial
-def _gated_rows(item: int, rows: int, gates: Array, ups: Array, activation: Array, outs: Array) -> None:
+def _gated_part(item: int, rows: int, runs: int, gates: Array, ups: Array, activation: Array, outs: Array) -> None:
+    """Some rows of one run of columns."""
     linear, cubic, limit, up_offset = activation
     width = outs.shape[1]
-    for row in range(item * rows, min((item + 1) * rows, len(outs))):
-        gate = at(gates, row * gates.shape[1])
-        up = at(ups, (row + 1) * ups.shape[1] - width)
-        out = at(outs, row * width)
-        for i in range(width):
+    band, run = divmod(item, runs)
+    start = run * _ITEM_ELEMENTS
+    for row in range(band * rows, min((band + 1) * rows, len(outs))):
+        gate = at(gates, row * gates.shape[1] + start)
+        up = at(ups, (row + 1) * ups.shape[1] - width + start)
+        out = at(outs, row * width + start)
+        for i in range(min(_ITEM_ELEMENTS, width - start)):
             x = limit if gate[i] > limit else gate[i]
             y = limit if up[i] > limit else -limit if up[i] < -limit else up[i]
             out[i] = x * (y + up_offset) / (np.float32(1) + exp(-x * (linear + cubic * x * x)))
@@ -87,5 +92,19 @@ def _gated_rows(item: int, rows: int, gates: Array, ups: Array, activation: Arra
 @serial
 def gated(gates: Array, ups: Array, activation: Array, out: Array) -> None:
     """Takes the first columns of `gates` and the last of `ups`."""
-    rows, items = cut_rows(len(out), out.shape[1])
-    team.share(_gated_rows, items, (rows, gates, ups, activation, out))
+    rows, bands = cut_rows(len(out), out.shape[1])
+    runs = -(-out.shape[1] // _ITEM_ELEMENTS)
+    team.share(_gated_part, bands * runs, (rows, runs, gates, ups, activation, out))
+
+
+@serial
+def _place_rows(item: int, rows: int, part: Array, column: int, out: Array) -> None:
+    for row in range(item * rows, min((item + 1) * rows, len(out))):
+        copy(at(part[row], 0), at(out[row], column), part.shape[1])
+
+
+@serial
+def place_columns(part: Array, column: int, out: Array) -> None:
+    """Copy `part` into `out`, from `column` on."""
+    rows, items = cut_rows(len(out), part.shape[1])
+    team.share(_place_rows, items, (rows, part, column, out))

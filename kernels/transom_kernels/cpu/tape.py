@@ -10,7 +10,7 @@ from transom_kernels.replay import ReplayError
 
 
 class Tape:
-    """Whatever writes to an activation must go through `run`, or a replay would miss it."""
+    """Runs kernels, and notes them while it records. A kernel that writes an activation must go through `run`."""
 
     def __init__(self) -> None:
         self._calls: list[tuple[Callable[..., object], tuple[Any, ...]]] | None = None

@@ -1,7 +1,6 @@
 """Triton for everything but dense matrix products, which torch sends to cuBLAS."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterable
 from typing import Any, cast
 
@@ -18,15 +17,16 @@ from transom_kernels.paging import LayerPages, PagedRows
 from transom_kernels.quantised import Quantised, Rows
 from transom_kernels.reference.backend import record_by_running_again
 from transom_kernels.replay import inside_plain, operation
-from transom_kernels.weights import Head, Matrix
+from transom_kernels.weights import Head, Matrix, peek
 
 
 class CudaBackend(Backend):
-    """Triton launches on the current device, which must be this one."""
+    """Runs each operation as a Triton kernel on the current GPU, which must be this one, and replays by graphs."""
 
     asynchronous = True
     replay_sizes: tuple[int, ...] = (1, 2, 4, 8, *range(16, 128, 16), *range(128, 256, 32), *range(256, 513, 64))
 
+    hstack = staticmethod(operation(torch.hstack))
     add_norm = staticmethod(operation(rowwise.add_norm))
     gated = staticmethod(operation(rowwise.gated))
     route = staticmethod(operation(routing.route))
@@ -44,8 +44,7 @@ class CudaBackend(Backend):
         return torch.empty(pages, page_elements, dtype=dtype, device=self.device)
 
     def matrix(self, outputs: int, inputs: int, slices: Iterable[Rows]) -> Matrix:
-        first = next(slices := iter(slices))
-        slices = itertools.chain([first], slices)
+        first, slices = peek(slices)
         if isinstance(first, Quantised):
             return PackedMatrix(outputs, inputs, cast(Iterable[Quantised], slices), self.device, self.dtype, self.chip)
         return DenseMatrix(outputs, slices, self.device, self.dtype)
@@ -66,7 +65,8 @@ class CudaBackend(Backend):
         with torch.cuda.stream(stream):
             forward()  # a capture cannot load kernels, upload tiles or set up cuBLAS
         torch.cuda.current_stream().wait_stream(stream)
-        graph, pool = torch.cuda.CUDAGraph(), self._first_graph.pool() if self._first_graph else None
+        graph = torch.cuda.CUDAGraph()
+        pool = self._first_graph.pool() if self._first_graph else None
         with (
             torch.inference_mode(),
             torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"),

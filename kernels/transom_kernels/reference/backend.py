@@ -18,6 +18,7 @@ from transom_kernels.weights import Head, Matrix
 class ReferenceBackend(Backend):
     """Every operation in plain torch, on any device."""
 
+    hstack = staticmethod(operation(torch.hstack))
     norm = staticmethod(operation(rowwise.norm))
     add_norm = staticmethod(operation(rowwise.add_norm))
     gated = staticmethod(operation(rowwise.gated))
