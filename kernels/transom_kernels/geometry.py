@@ -62,10 +62,13 @@ class KVShape:
         return round_up(self.value_width, 16)
 
     def token_elements(self, itemsize: int) -> int:
-        return self.heads * (self.stored_key_width + self.stored_value_width + _SCALE_BYTES * (itemsize == 1))
+        scales = _SCALE_BYTES if itemsize == 1 else 0
+        return self.heads * (self.stored_key_width + self.stored_value_width + scales)
 
 
 class HeadNorms(NamedTuple):
+    """The RMS norms that a layer applies to each head before it is rotated."""
+
     gains: "Tensor"  # [2, key width]: the queries', then the keys'
     eps: float
     values: bool = False  # whether values are normed too, with no gain

@@ -40,8 +40,15 @@ class LayerPages:
         block = BLOCK_TOKENS * self.shape.token_elements(self.arena.itemsize)
         values = BLOCK_TOKENS * self.shape.stored_key_width
         scales = values + BLOCK_TOKENS * self.shape.stored_value_width
-        head = block // self.shape.heads
-        return PageStrides(self.arena.shape[1], self.offset, block, head, values, scales, self.page_tokens)
+        return PageStrides(
+            page=self.arena.shape[1],
+            layer_offset=self.offset,
+            block=block,
+            head=block // self.shape.heads,
+            values_offset=values,
+            scales_offset=scales,
+            page_tokens=self.page_tokens,
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +73,7 @@ class PagedRows:
             tiles: list[tuple[int, int]] = []
             start = 0
             for length in self.run_lengths:
-                if single in (None, length == 1):
+                if single is None or single == (length == 1):
                     tiles += [(start + done, min(size, length - done)) for done in range(0, length, size)]
                 start += length
             self._tiles[size, single] = upload(np.array(tiles, np.int32).reshape(-1, 2), self.table.device)

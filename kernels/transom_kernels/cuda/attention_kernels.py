@@ -59,9 +59,12 @@ def attend_tiles(
     KEYS: tl.constexpr,
 ) -> None:
     """With `spans`, tiles are split. Each part leaves its result in `partials`, unless it is the only one."""
-    program, head = tl.program_id(0) // G.heads, tl.program_id(0) % G.heads
+    program = tl.program_id(0) // G.heads
+    head = tl.program_id(0) % G.heads
     if spans is None:
-        tile, part, parts = tile_count - 1 - program, 0, 1  # the longest first
+        tile = tile_count - 1 - program  # the longest first
+        part = 0
+        parts = 1
     else:
         shares = _share_out(tiles, tile_count, firsts, lasts, tl.num_programs(0) // G.heads, 2 * KEYS)
         tile, part = locate(shares, program)
@@ -72,16 +75,20 @@ def attend_tiles(
             tl.store(spans + 2 * tile, program)
             tl.store(spans + 2 * tile + 1, parts)
 
-    start, lane = tl.load(tiles + 2 * tile), tl.arange(0, QUERIES)
+    start = tl.load(tiles + 2 * tile)
+    lane = tl.arange(0, QUERIES)
     live = lane // GROUP < tl.load(tiles + 2 * tile + 1)
-    row, query_head = tl.where(live, start + lane // GROUP, start), head * GROUP + lane % GROUP
-    first, last = tl.load(firsts + row), tl.load(lasts + row)
+    row = tl.where(live, start + lane // GROUP, start)
+    query_head = head * GROUP + lane % GROUP
+    first = tl.load(firsts + row)
+    last = tl.load(lasts + row)
     vector = row.to(tl.int64) * (G.heads * GROUP) + query_head
     queries = _load_vectors(q + vector * G.query_width, live, G.cached_key_width, G.key_block)
     if G.rotated:
         value_queries = _load_vectors(q + vector * G.query_width + G.rotated, live, G.value_width, G.value_block)
 
-    lowest, end = tl.min(first, axis=0), tl.max(last, axis=0) + 1
+    lowest = tl.min(first, axis=0)
+    end = tl.max(last, axis=0) + 1
     share = tl.cdiv(end - lowest, parts * KEYS) * KEYS
     low = lowest + part * share
     high = tl.minimum(low + share, end)
@@ -89,7 +96,8 @@ def attend_tiles(
     lap = low // G.page_tokens // slots * slots  # what a tile sees wraps the ring at most once
 
     # Scores are in base 2. The peak starts finite, so that a row with nothing visible yet stays at zero.
-    peak, total = tl.full([QUERIES], -1e30, tl.float32), tl.zeros([QUERIES], tl.float32)
+    peak = tl.full([QUERIES], -1e30, tl.float32)
+    total = tl.zeros([QUERIES], tl.float32)
     if sinks is not None:
         peak = tl.where(part == 0, tl.maximum(tl.load(sinks + query_head) * _LOG2_E, peak), peak)
         total = tl.where(part == 0, total + 1, total)
@@ -117,8 +125,10 @@ def attend_tiles(
         visible = (position[None, :] - first[:, None]).to(tl.uint32) <= (last - first).to(tl.uint32)[:, None]
         scores = tl.where(visible, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, axis=1))
-        weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        peak, total = new_peak, total * decay + tl.sum(weights, axis=1)
+        weights = tl.exp2(scores - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
+        peak = new_peak
+        total = total * decay + tl.sum(weights, axis=1)
         if SCALED:
             weights *= value_scales
         result = tl.dot(weights.to(values.dtype), values, result * decay[:, None], input_precision="ieee")
@@ -149,11 +159,16 @@ def merge_parts(
     """One program for each tile, KV head and query."""
     AT_ONCE: tl.constexpr = 16
     VALUE_BLOCK: tl.constexpr = G.value_block
-    tile, head, lane = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    program, parts = tl.load(spans + 2 * tile), tl.load(spans + 2 * tile + 1)
-    start, rows = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
+    tile = tl.program_id(0)
+    head = tl.program_id(1)
+    lane = tl.program_id(2)
+    program = tl.load(spans + 2 * tile)
+    parts = tl.load(spans + 2 * tile + 1)
+    start = tl.load(tiles + 2 * tile)
+    rows = tl.load(tiles + 2 * tile + 1)
     if (parts > 1) & (lane // GROUP < rows):
-        base, every = (program * G.heads + head) * QUERIES + lane, tl.arange(0, MAX_PARTS)
+        base = (program * G.heads + head) * QUERIES + lane
+        every = tl.arange(0, MAX_PARTS)
         all_totals = tl.load(log_totals + base + every * (G.heads * QUERIES), mask=every < parts, other=-float("inf"))
         peak = tl.max(all_totals, axis=0)
         column = tl.arange(0, VALUE_BLOCK)

@@ -50,9 +50,11 @@ def token_places(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Pointers to one head's keys, its values and their two scales. Arenas pass 2**31 elements."""
     inside = position % G.page_tokens // _BLOCK_TOKENS * G.block + head * G.head
-    block, token = layer + page.to(tl.int64) * G.page + inside, position % _BLOCK_TOKENS
+    block = layer + page.to(tl.int64) * G.page + inside
+    token = position % _BLOCK_TOKENS
     scales = (block + G.scales_offset).to(tl.pointer_type(tl.float32), bitcast=True) + token
-    keys, values = block + token * G.stored_key_width, block + (G.values_offset + token * G.stored_value_width)
+    keys = block + token * G.stored_key_width
+    values = block + (G.values_offset + token * G.stored_value_width)
     return keys, values, scales, scales + _BLOCK_TOKENS
 
 
@@ -61,8 +63,10 @@ def _turned(
     source: tl.tensor, gain: tl.tensor, eps: tl.tensor, rotation: tl.tensor, live: tl.tensor, HALF: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The two halves of each vector, normed and rotated. Pointers are to the first half's elements."""
-    low, high = tl.load(source, live, other=0).to(tl.float32), tl.load(source + HALF, live, other=0).to(tl.float32)
-    cos, sin = tl.load(rotation, live, other=0), tl.load(rotation + HALF, live, other=0)
+    low = tl.load(source, live, other=0).to(tl.float32)
+    high = tl.load(source + HALF, live, other=0).to(tl.float32)
+    cos = tl.load(rotation, live, other=0)
+    sin = tl.load(rotation + HALF, live, other=0)
     if gain is not None:
         scale = rms_scale(low * low + high * high, 2 * HALF, eps)
         low *= scale * tl.load(gain, live, other=0)
@@ -94,15 +98,18 @@ def _rotate_and_store(
     """A vector is one head of one row. The first programs take queries, and the rest take keys and values."""
     HALF: tl.constexpr = G.key_width // 2
     CACHED_HALF: tl.constexpr = G.cached_key_width // 2
-    lane, column = tl.arange(0, VECTORS)[:, None], tl.arange(0, HALF_BLOCK)[None, :]
-    query_gain, key_gain = None, None
+    lane = tl.arange(0, VECTORS)[:, None]
+    column = tl.arange(0, HALF_BLOCK)[None, :]
+    query_gain = None
+    key_gain = None
     if gains is not None:
         query_gain = tl.broadcast_to(gains + column, VECTORS, HALF_BLOCK)
         key_gain = query_gain + G.key_width
     query_programs = tl.cdiv(rows * QUERY_HEADS, VECTORS)
     if tl.program_id(0) < query_programs:
         vector = tl.program_id(0) * VECTORS + lane
-        row, head = (vector // QUERY_HEADS).to(tl.int64), vector % QUERY_HEADS
+        row = (vector // QUERY_HEADS).to(tl.int64)
+        head = vector % QUERY_HEADS
         live = (row < rows) & (column < HALF)
         source = qkv + row * COLUMNS + head * G.key_width
         low, high = _turned(source + column, query_gain, eps, rotation + row * G.key_width + column, live, HALF)
@@ -115,7 +122,8 @@ def _rotate_and_store(
             tl.store(target + G.rotated + HALF, high * tl.load(key_gain + HALF, unrotated, other=0), mask=live)
     elif table is not None:
         vector = (tl.program_id(0) - query_programs) * VECTORS + lane
-        row, head = (vector // G.heads).to(tl.int64), vector % G.heads
+        row = (vector // G.heads).to(tl.int64)
+        head = vector % G.heads
         live = (row < rows) & (column < HALF)
         position = tl.load(positions + row, mask=row < rows, other=0)
         slot = tl.load(sequences + row, mask=row < rows, other=0) * slots + position // G.page_tokens % slots
@@ -136,7 +144,8 @@ def _rotate_and_store(
             value_scale = code_scale(tl.abs(value), CODE)
             tl.store(key_scales, key_scale, mask=row < rows)
             tl.store(value_scales, value_scale, mask=row < rows)
-            low, high = to_code(low / key_scale, CODE), to_code(high / key_scale, CODE)
+            low = to_code(low / key_scale, CODE)
+            high = to_code(high / key_scale, CODE)
             value = to_code(value / value_scale, CODE)
         tl.store(keys + column, low, mask=live & (column < CACHED_HALF))
         tl.store(keys + CACHED_HALF + column, high, mask=live & (column < CACHED_HALF))
@@ -146,17 +155,29 @@ def _rotate_and_store(
 def rotate_and_store(
     qkv: Tensor, norms: HeadNorms | None, rotation: Tensor, pages: LayerPages, rows: PagedRows | None
 ) -> Tensor:
-    shape, (count, columns) = pages.shape, qkv.shape
+    shape = pages.shape
+    count, columns = qkv.shape
     query_heads = (columns - (shape.projected_width if rows else 0)) // shape.key_width
     q = qkv.new_empty(count, query_heads, shape.query_width)
     half_block = block_for(shape.key_width // 2)
     vectors = _PROGRAM_ELEMENTS // max(2 * half_block, block_for(shape.value_width))
+    query_programs = ceil_div(count * query_heads, vectors)
+    store_programs = ceil_div(count * shape.heads, vectors) if rows else 0
     launch(
         _rotate_and_store,
-        (ceil_div(count * query_heads, vectors) + (ceil_div(count * shape.heads, vectors) if rows else 0),),
-        *(qkv, *((norms.gains, float(norms.eps)) if norms else (None, 0.0)), rotation, q, count),
-        *(pages.arena, pages.offset),
-        *((rows.table, rows.table.shape[1], rows.sequence, rows.position) if rows else (None, 0, None, None)),
+        (query_programs + store_programs,),
+        qkv,
+        norms.gains if norms else None,
+        float(norms.eps) if norms else 0.0,
+        rotation,
+        q,
+        count,
+        pages.arena,
+        pages.offset,
+        rows.table if rows else None,
+        rows.table.shape[1] if rows else 0,
+        rows.sequence if rows else None,
+        rows.position if rows else None,
         G=geometry(pages.strides, shape),
         COLUMNS=columns,
         QUERY_HEADS=query_heads,

@@ -4,10 +4,13 @@ from typing import NamedTuple
 
 import torch
 
-_FIRST_WITH_BFLOAT16, _FIRST_WITH_FP8 = (8, 0), (8, 9)
+_FIRST_WITH_BFLOAT16 = (8, 0)
+_FIRST_WITH_FP8 = (8, 9)
 
 
 class Chip(NamedTuple):
+    """A GPU, as far as the choice of kernels and tiles depends on it."""
+
     capability: tuple[int, int]
     multiprocessors: int
 

@@ -12,8 +12,10 @@ from transom_kernels.sampling import HASH_MULTIPLIERS, NOT_FINITE
 
 SEGMENT = tl.constexpr(128)  # tokens that share a summary
 _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = (tl.constexpr(multiplier) for multiplier in HASH_MULTIPLIERS)
-_NOT_FINITE, _NO_TOKEN = tl.constexpr(NOT_FINITE), tl.constexpr(2**31 - 1)
-_INFINITY, _LOWEST = tl.constexpr(float("inf")), tl.constexpr(-3.4028234663852886e38)
+_NOT_FINITE = tl.constexpr(NOT_FINITE)
+_NO_TOKEN = tl.constexpr(2**31 - 1)
+_INFINITY = tl.constexpr(float("inf"))
+_LOWEST = tl.constexpr(-3.4028234663852886e38)
 _TURN = tl.constexpr(1024)  # values in a turn of a loop
 
 
@@ -21,8 +23,10 @@ _TURN = tl.constexpr(1024)  # values in a turn of a loop
 def _load_settings(settings: tl.tensor) -> tuple[tl.tensor, ...]:
     """This row's temperature, top-k, top-p, log of min-p and two noise keys."""
     own = settings + tl.program_id(0) * 6
-    temperature, top_k = tl.load(own).to(tl.float32), tl.load(own + 1).to(tl.int32)
-    top_p, log_min_p = tl.load(own + 2).to(tl.float32), tl.load(own + 3).to(tl.float32)
+    temperature = tl.load(own).to(tl.float32)
+    top_k = tl.load(own + 1).to(tl.int32)
+    top_p = tl.load(own + 2).to(tl.float32)
+    log_min_p = tl.load(own + 3).to(tl.float32)
     return temperature, top_k, top_p, log_min_p, tl.load(own + 4).to(tl.uint32), tl.load(own + 5).to(tl.uint32)
 
 
@@ -36,7 +40,8 @@ def _hash(bits: tl.tensor) -> tl.tensor:
 @triton.jit
 def _gumbel_noise(token: tl.tensor, first_key: tl.tensor, second_key: tl.tensor) -> tl.tensor:
     bits = _hash(_hash(token.to(tl.uint32) ^ first_key) + second_key)
-    uniform, rest = (bits.to(tl.float32) + 0.5) * 2.0**-32, ((bits ^ 0xFFFFFFFF).to(tl.float32) + 0.5) * 2.0**-32
+    uniform = (bits.to(tl.float32) + 0.5) * 2.0**-32
+    rest = ((bits ^ 0xFFFFFFFF).to(tl.float32) + 0.5) * 2.0**-32
     series = uniform * (1 + uniform * (0.5 + uniform * (1 / 3 + uniform / 4)))  # for where `rest` rounds to nearly 1
     return -tl.log(tl.where(uniform < 0.03, series, -tl.log(rest)))
 
@@ -50,7 +55,8 @@ def _lowest_best(values: tl.tensor, tokens: tl.tensor) -> tl.tensor:
 @triton.jit
 def _kth_greatest(values: tl.tensor, count: tl.tensor, k: tl.tensor) -> tl.tensor:
     """Found four bits at a time. With fewer than `k` finite values, it is the lowest finite number."""
-    digit, found = tl.arange(0, 16).to(tl.uint32), tl.zeros([], tl.uint32)
+    digit = tl.arange(0, 16).to(tl.uint32)
+    found = tl.zeros([], tl.uint32)
     for done in range(8):
         trials = found | (digit << tl.cast(28 - 4 * done, tl.uint32))  # in an order that ranks floats as integers
         floors = tl.where(trials >> 31 == 1, trials ^ 0x80000000, trials ^ 0xFFFFFFFF).to(tl.float32, bitcast=True)
@@ -76,12 +82,14 @@ def survey(
 ) -> None:
     """For each segment: its peak, and relative to that its mass and best noisy score, then that score's token."""
     temperature, top_k, _, _, first_key, second_key = _load_settings(settings)
-    row, segment = tl.program_id(0).to(tl.int64), tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
+    row = tl.program_id(0).to(tl.int64)
+    segment = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
     token = segment[:, None] * SEGMENT + tl.arange(0, SEGMENT)[None, :]
     score = tl.load(scores + row * VOCABULARY + token, mask=token < VOCABULARY, other=-_INFINITY)
     logit = tl.load(logits + row * VOCABULARY + token, mask=token < VOCABULARY, other=0)
     peak = tl.max(tl.where((tl.abs(logit) < _INFINITY) & (score == score), score, _INFINITY), axis=1)
-    own, inside = summaries + row * 4 * SEGMENTS + segment, segment < SEGMENTS
+    own = summaries + row * 4 * SEGMENTS + segment
+    inside = segment < SEGMENTS
     tl.store(own, peak, mask=inside)
     if top_k == 0:
         if temperature > 0:
@@ -106,11 +114,15 @@ def find_floor(
 ) -> None:
     """`bounds` takes the row's floor, peak and mass. A row that is decided here has an infinite floor."""
     temperature, top_k, top_p, log_min_p, _, _ = _load_settings(settings)
-    row, segment = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    own, inside = summaries + row * 4 * SEGMENTS, segment < SEGMENTS
+    row = tl.program_id(0).to(tl.int64)
+    segment = tl.arange(0, BLOCK)
+    own = summaries + row * 4 * SEGMENTS
+    inside = segment < SEGMENTS
     peaks = tl.load(own + segment, mask=inside, other=-_INFINITY)
     peak = tl.max(peaks, axis=0)
-    winner, floor, mass = tl.full([], _NOT_FINITE, tl.int32), tl.full([], _INFINITY, tl.float32), 0.0
+    winner = tl.full([], _NOT_FINITE, tl.int32)
+    floor = tl.full([], _INFINITY, tl.float32)
+    mass = 0.0
     if tl.abs(peak) < _INFINITY:
         if top_k > 0:
             floor = _kth_greatest(own, SEGMENTS, top_k)
@@ -140,7 +152,8 @@ def collect(
     BLOCK: tl.constexpr,
 ) -> None:
     """In no fixed order."""
-    row, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     floor = tl.load(bounds + 3 * row)
     if floor < _INFINITY:
         score = tl.load(scores + row * VOCABULARY + token, mask=token < VOCABULARY, other=-_INFINITY)
@@ -178,15 +191,21 @@ def race(
     """A winner outside the nucleus rules out itself and all below it, and the rest race again."""
     temperature, top_k, top_p, log_min_p, first_key, second_key = _load_settings(settings)
     row = tl.program_id(0).to(tl.int64)
-    scores, tokens, count = kept_scores + row * VOCABULARY, kept_tokens + row * VOCABULARY, tl.load(counts + row)
-    floor, peak, mass = tl.load(bounds + 3 * row), tl.load(bounds + 3 * row + 1), tl.load(bounds + 3 * row + 2)
-    racing, beaten = count > 0, tl.full([], -_INFINITY, tl.float32)
+    scores = kept_scores + row * VOCABULARY
+    tokens = kept_tokens + row * VOCABULARY
+    count = tl.load(counts + row)
+    floor = tl.load(bounds + 3 * row)
+    peak = tl.load(bounds + 3 * row + 1)
+    mass = tl.load(bounds + 3 * row + 2)
+    racing = count > 0
+    beaten = tl.full([], -_INFINITY, tl.float32)
     if racing & (top_k > 0):
         kth = _kth_greatest(scores, count, top_k)
         mass = _mass_above(scores, count, kth, peak, temperature, True)
         floor = tl.maximum(kth, peak + log_min_p * temperature)
     while racing:
-        leads, leaders = tl.full([_TURN], -_INFINITY, tl.float32), tl.zeros([_TURN], tl.int32)
+        leads = tl.full([_TURN], -_INFINITY, tl.float32)
+        leaders = tl.zeros([_TURN], tl.int32)
         lead_scores = leads
         for start in range(0, count, _TURN):
             place = start + tl.arange(0, _TURN)
@@ -194,7 +213,8 @@ def race(
             token = tl.load(tokens + place, mask=place < count, other=0)
             noisy = (score - peak) / temperature + _gumbel_noise(token, first_key, second_key)
             ahead = (score >= floor) & (score > beaten) & (noisy > leads)
-            leads, leaders = tl.where(ahead, noisy, leads), tl.where(ahead, token, leaders)
+            leads = tl.where(ahead, noisy, leads)
+            leaders = tl.where(ahead, token, leaders)
             lead_scores = tl.where(ahead, score, lead_scores)
         winner = _lowest_best(leads, leaders)
         tl.store(out + row, winner)

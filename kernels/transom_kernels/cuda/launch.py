@@ -21,11 +21,9 @@ def block_for(width: int) -> int:
 def element_tiles(rows: int, width: int) -> tuple[tuple[int, int], dict[str, int]]:
     """A grid, and the constants for `own_elements`, that give each program up to 1,024 elements."""
     block = min(1024, block_for(width))
-    return (ceil_div(rows, 1024 // block), ceil_div(width, block)), {
-        "WIDTH": width,
-        "BLOCK": block,
-        "ROWS": 1024 // block,
-    }
+    own_rows = 1024 // block
+    grid = (ceil_div(rows, own_rows), ceil_div(width, block))
+    return grid, {"WIDTH": width, "BLOCK": block, "ROWS": own_rows}
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from transom_kernels.cuda.chips import Chip
 from transom_kernels.cuda.launch import block_for, launch
-from transom_kernels.cuda.packing import STRIP, Packing, Parts, pack, unpack_rows
+from transom_kernels.cuda.packing import STRIP, MatrixConstants, Parts, pack, unpack_rows
 from transom_kernels.cuda.products import fp8_product, product, round_to_fp8
 from transom_kernels.cuda.routing import mix, sort_by_expert
 from transom_kernels.geometry import ceil_div, round_up
@@ -22,7 +22,9 @@ _WIDENED_ELEMENTS = 32 << 20  # at a time
 _FP8_TILE = 128
 
 
-class Tiling(NamedTuple):
+class ProductTiling(NamedTuple):
+    """The constants that size a product's programs."""
+
     ROWS: int
     TILE: int  # of outputs
     STRIPS: int  # in a turn of the loop; they must fill whole bytes
@@ -31,18 +33,23 @@ class Tiling(NamedTuple):
 
 
 @functools.cache
-def _tilings(bits: int, itemsize: int) -> tuple[Tiling, Tiling]:
+def _tilings(bits: int, itemsize: int) -> tuple[ProductTiling, ProductTiling]:
     """For few rows, and for many."""
-    strips, stages = 8 if bits % 2 else 4, 3 if itemsize == 2 else 1
-    many = Tiling(64, 128, strips if bits else 2, 8, min(stages, 2 if bits % 2 else 3))
-    return Tiling(16, 512 // strips, strips, 4, stages), many
+    strips = 8 if bits % 2 else 4
+    stages = 3 if itemsize == 2 else 1
+    few = ProductTiling(ROWS=16, TILE=512 // strips, STRIPS=strips, num_warps=4, num_stages=stages)
+    many = ProductTiling(
+        ROWS=64, TILE=128, STRIPS=strips if bits else 2, num_warps=8, num_stages=min(stages, 2 if bits % 2 else 3)
+    )
+    return few, many
 
 
-def _grouped(packing: Packing, parts: Parts, x: Tensor, experts: Tensor, outputs: int) -> Tensor:
-    count, pairs = packing.rows // outputs, experts.numel()
+def _grouped(constants: MatrixConstants, parts: Parts, x: Tensor, experts: Tensor, outputs: int) -> Tensor:
+    count = constants.rows // outputs
+    pairs = experts.numel()
     order, spans = sort_by_expert(experts, count)
     out = x.new_empty(pairs, outputs)
-    few, many = _tilings(packing.bits, x.itemsize)
+    few, many = _tilings(constants.bits, x.itemsize)
     few = few._replace(TILE=64)  # columns are not split here, so narrower tiles must fill the chip
     for tiling in (few, many):
         used = tiling is (few if pairs <= few.ROWS * count else many)
@@ -50,8 +57,14 @@ def _grouped(packing: Packing, parts: Parts, x: Tensor, experts: Tensor, outputs
         launch(
             product,
             (row_tiles * ceil_div(outputs, tiling.TILE),),
-            *(x, pairs, parts, out, order, spans, 1 if len(x) == pairs else experts.shape[1]),
-            P=packing,
+            x,
+            pairs,
+            parts,
+            out,
+            order,
+            spans,
+            1 if len(x) == pairs else experts.shape[1],
+            P=constants,
             OUTPUTS=outputs,
             EXPERT_BLOCK=block_for(count),
             SPLITS=1,
@@ -61,19 +74,22 @@ def _grouped(packing: Packing, parts: Parts, x: Tensor, experts: Tensor, outputs
 
 
 class DenseMatrix(PlainMatrix):
-    """torch sends plain products to cuBLAS."""
+    """A `Matrix` that is not quantised. torch sends its plain products to cuBLAS."""
 
     def __init__(self, outputs: int, slices: Iterable[Rows], device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(outputs, slices, device, dtype)
         assert isinstance(self.weight, Tensor)
-        self._packed = Packing(outputs, self.weight.shape[1]), Parts(self.weight)
+        self._constants = MatrixConstants(rows=outputs, inputs=self.weight.shape[1])
+        self._parts = Parts(self.weight)
 
     @operation
     def grouped(self, x: Tensor, experts: Tensor, outputs: int) -> Tensor:
-        return _grouped(*self._packed, x, experts, outputs)
+        return _grouped(self._constants, self._parts, x, experts, outputs)
 
 
 class PackedMatrix:
+    """A quantised `Matrix`, which picks a product by the number of rows."""
+
     def __init__(
         self,
         outputs: int,
@@ -83,13 +99,18 @@ class PackedMatrix:
         dtype: torch.dtype,
         chip: Chip,
     ) -> None:
-        self._packing, self._parts = packing, parts = pack(outputs, inputs, slices, device)
-        self._dtype, self._chip = dtype, chip
+        constants, parts = pack(outputs, inputs, slices, device)
+        self._constants = constants
+        self._parts = parts
+        self._dtype = dtype
+        self._chip = chip
         self.nbytes = sum(part.nbytes for part in parts if part is not None)
         self._compiled = False
-        few, many = _tilings(packing.bits, dtype.itemsize)
+        few, many = _tilings(constants.bits, dtype.itemsize)
         plain_fp8 = (
-            packing.floating and (packing.bits, packing.block, packing.group) == (8, 0, 0) and parts.offsets is None
+            constants.floating
+            and (constants.bits, constants.block, constants.group) == (8, 0, 0)
+            and parts.offsets is None
         )
         in_fp8 = plain_fp8 and chip.has_fp8 and dtype.itemsize == 2
         self._products: list[tuple[float, Callable[[Tensor], Tensor]]] = [  # each with the most rows that it takes
@@ -108,17 +129,18 @@ class PackedMatrix:
 
     @operation
     def rows(self, ids: Tensor) -> Tensor:
-        out = ids.new_empty(len(ids), self._packing.inputs, dtype=self._dtype)
-        grid = (ceil_div(len(ids), 64), ceil_div(self._packing.inputs, 8 * STRIP.value))
-        launch(unpack_rows, grid, self._parts, ids.int(), len(ids), out, P=self._packing, ROWS=64)
+        out = ids.new_empty(len(ids), self._constants.inputs, dtype=self._dtype)
+        grid = (ceil_div(len(ids), 64), ceil_div(self._constants.inputs, 8 * STRIP.value))
+        launch(unpack_rows, grid, self._parts, ids.int(), len(ids), out, P=self._constants, ROWS=64)
         return out
 
     @operation
     def grouped(self, x: Tensor, experts: Tensor, outputs: int) -> Tensor:
-        return _grouped(self._packing, self._parts, x, experts, outputs)
+        return _grouped(self._constants, self._parts, x, experts, outputs)
 
-    def _unpacking(self, tiling: Tiling, x: Tensor) -> Tensor:
-        outputs, inputs = self._packing.rows, self._packing.inputs
+    def _unpacking(self, tiling: ProductTiling, x: Tensor) -> Tensor:
+        outputs = self._constants.rows
+        inputs = self._constants.inputs
         tiles = ceil_div(outputs, tiling.TILE)
         # A matrix with few outputs is also split by columns, or it would leave multiprocessors idle.
         splits = max(1, min(16 * self._chip.multiprocessors // (tiles * tiling.num_warps), inputs // 512, 16))
@@ -126,8 +148,14 @@ class PackedMatrix:
         launch(
             product,
             (ceil_div(len(x), tiling.ROWS) * tiles, splits),
-            *(x, len(x), self._parts, out, None, None, 1),
-            P=self._packing,
+            x,
+            len(x),
+            self._parts,
+            out,
+            None,  # no experts: no order,
+            None,  # no spans,
+            1,  # and no row is used twice
+            P=self._constants,
             OUTPUTS=outputs,
             EXPERT_BLOCK=1,
             SPLITS=splits,
@@ -136,16 +164,20 @@ class PackedMatrix:
         return out if splits == 1 else mix(out, None, splits, x.dtype)
 
     def _widening(self, x: Tensor) -> Tensor:
-        outputs, inputs = self._packing.rows, self._packing.inputs
-        out, step = x.new_empty(len(x), outputs), round_up(ceil_div(_WIDENED_ELEMENTS, inputs), 256)
+        outputs = self._constants.rows
+        inputs = self._constants.inputs
+        out = x.new_empty(len(x), outputs)
+        step = round_up(ceil_div(_WIDENED_ELEMENTS, inputs), 256)
         ids = torch.arange(outputs if len(x) else 0, dtype=torch.int32, device=x.device)
         for index, own in enumerate(ids.split(step)):
             torch.mm(x, self.rows(own).T, out=out[:, index * step : index * step + len(own)])
         return out
 
     def _in_fp8(self, x: Tensor) -> Tensor:
-        outputs, inputs = self._packing.rows, self._packing.inputs
-        codes, scales = torch.empty_like(x, dtype=torch.float8_e4m3fn), x.new_empty(len(x), dtype=torch.float32)
+        outputs = self._constants.rows
+        inputs = self._constants.inputs
+        codes = torch.empty_like(x, dtype=torch.float8_e4m3fn)
+        scales = x.new_empty(len(x), dtype=torch.float32)
         block = block_for(inputs)
         launch(
             round_to_fp8, (len(x),), x, codes, scales, WIDTH=inputs, BLOCK=block, num_warps=16 if block > 4096 else 4
@@ -154,8 +186,13 @@ class PackedMatrix:
         launch(
             fp8_product,
             (ceil_div(len(x), _FP8_TILE) * ceil_div(outputs, _FP8_TILE),),
-            *(codes, scales, len(x), self._parts.codes.view(codes.dtype), self._parts.scales, out),
-            P=self._packing,
+            codes,
+            scales,
+            len(x),
+            self._parts.codes.view(codes.dtype),
+            self._parts.scales,
+            out,
+            P=self._constants,
             TILE=_FP8_TILE,
             num_warps=8,
             num_stages=4 if self._chip.roomy else 3,

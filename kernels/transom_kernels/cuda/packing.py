@@ -5,7 +5,6 @@ into whole strips with shifts alone, at any bit width. Codes are `[bytes of a st
 are `[blocks or groups, rows]`: a tile of rows is always one run of memory.
 """
 
-import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -17,11 +16,12 @@ from torch.nn import functional
 
 from transom_kernels.geometry import ceil_div, round_up
 from transom_kernels.quantised import Quantised
+from transom_kernels.weights import peek
 
 STRIP = tl.constexpr(32)
 
 
-class Packing(NamedTuple):
+class MatrixConstants(NamedTuple):
     """A matrix, as constants of a kernel. A dense one has 0 bits."""
 
     rows: int
@@ -37,6 +37,8 @@ class Packing(NamedTuple):
 
 
 class Parts(NamedTuple):
+    """A matrix's tensors. A dense one has only `codes`, which are its weights."""
+
     codes: Tensor
     scales: Tensor | None = None
     offsets: Tensor | None = None
@@ -44,8 +46,8 @@ class Parts(NamedTuple):
     offset_steps: Tensor | None = None
 
 
-def pack(outputs: int, inputs: int, slices: Iterable[Quantised], device: torch.device) -> tuple[Packing, Parts]:
-    first = next(slices := iter(slices))
+def pack(outputs: int, inputs: int, slices: Iterable[Quantised], device: torch.device) -> tuple[MatrixConstants, Parts]:
+    first, slices = peek(slices)
     form = first.format
     depth = ceil_div(ceil_div(inputs, STRIP.value) * form.bits, 8)
     zero = 2 ** (form.bits - 1) if first.codes.dtype == torch.int8 else 0
@@ -56,19 +58,28 @@ def pack(outputs: int, inputs: int, slices: Iterable[Quantised], device: torch.d
     }
     codes = torch.empty(depth, outputs, STRIP.value, dtype=torch.uint8, device=device)
     filled = 0
-    for rows in itertools.chain([first], slices):
+    for rows in slices:
         unsigned = rows.codes.to(device).view(torch.uint8)
         unsigned = unsigned >> (8 - form.bits) if form.floating else unsigned + zero
         codes[:, filled : filled + len(rows)] = _streams(unsigned, form.bits)[:depth]
         for name, whole in wholes.items():
             whole[:, filled : filled + len(rows)] = rows.parts[name].to(device).T
         filled += len(rows)
-    packing = Packing(outputs, inputs, form.bits, depth, form.block, form.group, form.floating, zero)
+    constants = MatrixConstants(
+        rows=outputs,
+        inputs=inputs,
+        bits=form.bits,
+        depth=depth,
+        block=form.block,
+        group=form.group,
+        floating=form.floating,
+        zero=zero,
+    )
     if form.levels:
         table = bytes(level + 128 for level in form.levels)
         low, high = (int.from_bytes(half, "little", signed=True) for half in (table[:8], table[8:]))
-        packing = packing._replace(zero=128, low_levels=low, high_levels=high)
-    return packing, Parts(codes, **wholes)
+        constants = constants._replace(zero=128, low_levels=low, high_levels=high)
+    return constants, Parts(codes, **wholes)
 
 
 def _streams(codes: Tensor, bits: int) -> Tensor:
@@ -147,12 +158,11 @@ def unpack_rows(
     parts: tl.tensor, ids: tl.tensor, count: tl.tensor, out: tl.tensor, P: tl.constexpr, ROWS: tl.constexpr
 ) -> None:
     """Each program widens eight strips of its rows."""
-    place, start = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * 8
+    place = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    start = tl.program_id(1) * 8
     row = tl.load(ids + place, mask=place < count, other=0).to(tl.int32)
     for index in tl.static_range(8):
         column = (start + index) * STRIP + tl.arange(0, STRIP)[None, :]
-        at, wanted = (
-            out + place[:, None].to(tl.int64) * P.inputs + column,
-            (place[:, None] < count) & (column < P.inputs),
-        )
+        at = out + place[:, None].to(tl.int64) * P.inputs + column
+        wanted = (place[:, None] < count) & (column < P.inputs)
         tl.store(at, load_strip(parts, tl.program_id(1) * P.bits, start, index, row, P), mask=wanted)

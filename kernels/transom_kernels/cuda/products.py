@@ -40,12 +40,14 @@ def product(
     """
     TILES: tl.constexpr = (OUTPUTS + TILE - 1) // TILE
     row_tiles = tl.num_programs(0) // TILES  # programs that read the same weights run together
-    row_tile, lane = tl.program_id(0) % row_tiles, tl.arange(0, ROWS)
+    row_tile = tl.program_id(0) % row_tiles
+    lane = tl.arange(0, ROWS)
     output = tl.program_id(0) // row_tiles * TILE + tl.arange(0, TILE)
     weight_row = output % OUTPUTS
     if order is None:
         row = row_tile * ROWS + lane
-        live, source = row < rows, row
+        live = row < rows
+        source = row
     else:
         each = tl.arange(0, EXPERT_BLOCK)
         counts = tl.load(spans + 2 * each + 1, mask=each < P.rows // OUTPUTS, other=0)
@@ -58,7 +60,8 @@ def product(
         weight_row += expert * OUTPUTS
 
     STEPS: tl.constexpr = (P.inputs + STRIPS * STRIP - 1) // (STRIPS * STRIP)
-    split, inputs = tl.program_id(1), x + source.to(tl.int64) * P.inputs
+    split = tl.program_id(1)
+    inputs = x + source.to(tl.int64) * P.inputs
     total = tl.zeros([TILE, ROWS], tl.float32)
     for step in range(split * STEPS // SPLITS, (split + 1) * STEPS // SPLITS):
         if P.bits:
@@ -67,7 +70,8 @@ def product(
                 columns = _load_columns(inputs, live, (step * STRIPS + index) * STRIP, STRIP, P.inputs)
                 total = tl.dot(weights.to(columns.dtype), tl.trans(columns), total, input_precision="ieee")
         else:
-            first, dense_rows = step * STRIPS * STRIP, parts.codes + weight_row.to(tl.int64) * P.inputs
+            first = step * STRIPS * STRIP
+            dense_rows = parts.codes + weight_row.to(tl.int64) * P.inputs
             weights = _load_columns(dense_rows, output < OUTPUTS, first, STRIPS * STRIP, P.inputs)
             columns = _load_columns(inputs, live, first, STRIPS * STRIP, P.inputs)
             total = tl.dot(weights, tl.trans(columns), total, input_precision="ieee")
@@ -78,7 +82,8 @@ def product(
 @triton.jit
 def round_to_fp8(x: tl.tensor, codes: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
     """With a scale for each row."""
-    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, BLOCK)
     wide = tl.load(x + row * WIDTH + column, mask=column < WIDTH, other=0).to(tl.float32)
     scale = code_scale(tl.abs(wide), tl.float8e4nv)
     tl.store(scales + row + tl.arange(0, 1), scale)
@@ -99,10 +104,12 @@ def fp8_product(
     """Both sides are fp8, with a scale for each row."""
     BAND: tl.constexpr = 16  # row tiles that go through the weights together, and stay in the L2 cache meanwhile
     TILES: tl.constexpr = (P.rows + TILE - 1) // TILE
-    band, within = tl.program_id(0) // (BAND * TILES), tl.program_id(0) % (BAND * TILES)
+    band = tl.program_id(0) // (BAND * TILES)
+    within = tl.program_id(0) % (BAND * TILES)
     height = tl.minimum(tl.cdiv(rows, TILE) - band * BAND, BAND)
     lane = tl.arange(0, TILE)
-    row, output = (band * BAND + within % height) * TILE + lane, within // height * TILE + lane
+    row = (band * BAND + within % height) * TILE + lane
+    output = within // height * TILE + lane
     inputs = x + row.to(tl.int64) * P.inputs
     first_strips = codes + output[:, None] * STRIP + ((lane // STRIP).to(tl.int64) * (P.rows * STRIP) + lane % STRIP)
     total = tl.zeros([TILE, TILE], tl.float32)

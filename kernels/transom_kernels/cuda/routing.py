@@ -23,7 +23,8 @@ def _route(
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    row, expert = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    expert = tl.arange(0, BLOCK)[None, :]
     inside = (row < rows) & (expert < EXPERTS)
     scores = tl.load(all_scores + row * EXPERTS + expert, mask=inside, other=-float("inf")).to(tl.float32)
     scores = tl.where(scores == scores, scores, float("inf"))  # NaN must still name experts that exist
@@ -42,12 +43,23 @@ def _route(
 
 def route(scores: Tensor, choices: int, scales: Tensor | None) -> tuple[Tensor, ...]:
     count, experts = scores.shape
-    chosen, shares = (scores.new_empty(count, choices, dtype=dtype) for dtype in (torch.int32, torch.float32))
+    chosen = scores.new_empty(count, choices, dtype=torch.int32)
+    shares = scores.new_empty(count, choices, dtype=torch.float32)
     block = block_for(experts)
     rows = max(1, 128 // block)  # one warp, whose reductions need no barrier
-    args = (scores, scales, chosen, shares, count)
     launch(
-        _route, (ceil_div(count, rows),), *args, EXPERTS=experts, CHOICES=choices, BLOCK=block, ROWS=rows, num_warps=1
+        _route,
+        (ceil_div(count, rows),),
+        scores,
+        scales,
+        chosen,
+        shares,
+        count,
+        EXPERTS=experts,
+        CHOICES=choices,
+        BLOCK=block,
+        ROWS=rows,
+        num_warps=1,
     )
     return chosen, shares
 
@@ -56,7 +68,8 @@ def route(scores: Tensor, choices: int, scales: Tensor | None) -> tuple[Tensor, 
 def _sort_by_expert(
     chosen: tl.tensor, pairs: tl.tensor, order: tl.tensor, spans: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    expert, lane = tl.program_id(0), tl.arange(0, BLOCK)
+    expert = tl.program_id(0)
+    lane = tl.arange(0, BLOCK)
     earlier = tl.zeros([BLOCK], tl.int32)
     for offset in range(0, pairs, BLOCK):
         earlier += (tl.load(chosen + offset + lane, mask=offset + lane < pairs, other=expert) < expert).to(tl.int32)
@@ -72,7 +85,8 @@ def _sort_by_expert(
 
 def sort_by_expert(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     """Indices into the flattened `chosen`, expert by expert, and `[experts, 2]` of each one's (start, count) there."""
-    order, spans = chosen.new_empty(chosen.numel()), chosen.new_empty(experts, 2)
+    order = chosen.new_empty(chosen.numel())
+    spans = chosen.new_empty(experts, 2)
     launch(_sort_by_expert, (experts,), chosen, len(order), order, spans, BLOCK=_BLOCK)
     return order, spans
 
@@ -99,7 +113,9 @@ def _mix(
 
 def mix(y: Tensor, shares: Tensor | None, terms: int, dtype: torch.dtype) -> Tensor:
     """Sum each run of `terms` rows, weighted if there are `shares`."""
-    count, width = len(y) // terms, y.shape[1]
-    out, (grid, tile) = y.new_empty(count, width, dtype=dtype), element_tiles(count, width)
+    count = len(y) // terms
+    width = y.shape[1]
+    out = y.new_empty(count, width, dtype=dtype)
+    grid, tile = element_tiles(count, width)
     launch(_mix, grid, y, shares, out, count, TERMS=terms, **tile)
     return out

@@ -54,8 +54,10 @@ def _add_norm(
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
-    at, inside = row.to(tl.int64) * WIDTH + column, (row < rows) & (column < WIDTH)
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, BLOCK)[None, :]
+    at = row.to(tl.int64) * WIDTH + column
+    inside = (row < rows) & (column < WIDTH)
     x = tl.load(stream + at, mask=inside, other=0)
     gains = tl.load(gain + column, mask=column < WIDTH)
     if update is not None:
@@ -72,12 +74,20 @@ def _add_norm(
 def add_norm(
     stream: Tensor, update: Tensor | None, update_gain: Tensor | None, gain: Tensor, eps: float, scale: float = 1.0
 ) -> Tensor:
-    out, block = torch.empty_like(stream), block_for(len(gain))
+    out = torch.empty_like(stream)
+    block = block_for(len(gain))
     rows = max(1, _BLOCK // block)
     launch(
         _add_norm,
         (ceil_div(len(stream), rows),),
-        *(stream, update, update_gain, gain, float(eps), float(scale), out, len(stream)),
+        stream,
+        update,
+        update_gain,
+        gain,
+        float(eps),
+        float(scale),
+        out,
+        len(stream),
         WIDTH=len(gain),
         BLOCK=block,
         ROWS=rows,
@@ -98,12 +108,16 @@ def _gated(
     ROWS: tl.constexpr,
 ) -> None:
     row, column = own_elements(BLOCK, ROWS)
-    at, inside = row * WIDTH + column, (row < rows) & (column < WIDTH)
+    at = row * WIDTH + column
+    inside = (row < rows) & (column < WIDTH)
     if ups is None:
-        gate, up = tl.load(gates + at + row * WIDTH, inside), tl.load(gates + at + (row + 1) * WIDTH, inside)
+        gate = tl.load(gates + at + row * WIDTH, inside)
+        up = tl.load(gates + at + (row + 1) * WIDTH, inside)
     else:
-        gate, up = tl.load(gates + at, inside), tl.load(ups + at, inside)
-    gate, up = gate.to(tl.float32), up.to(tl.float32)
+        gate = tl.load(gates + at, inside)
+        up = tl.load(ups + at, inside)
+    gate = gate.to(tl.float32)
+    up = up.to(tl.float32)
     LIMIT: tl.constexpr = ACTIVATION[2]
     if LIMIT < 1e30:  # unlike a minimum, these keep NaN
         gate = tl.where(gate > LIMIT, LIMIT, gate)
@@ -114,7 +128,8 @@ def _gated(
 
 def gated(x: Tensor, activation: Activation, up: Tensor | None = None) -> Tensor:
     width = x.shape[1] // (2 if up is None else 1)
-    out, (grid, tile) = x.new_empty(len(x), width), element_tiles(len(x), width)
+    out = x.new_empty(len(x), width)
+    grid, tile = element_tiles(len(x), width)
     launch(_gated, grid, x, up, out, len(x), ACTIVATION=tuple(activation), **tile)
     return out
 
@@ -128,6 +143,7 @@ def _soft_cap(x: tl.tensor, out: tl.tensor, CAP: tl.constexpr, WIDTH: tl.constex
 
 def soft_cap(x: Tensor, cap: float) -> Tensor:
     """In float32."""
-    out, width = torch.empty_like(x, dtype=torch.float32), x.shape[1]
+    out = torch.empty_like(x, dtype=torch.float32)
+    width = x.shape[1]
     launch(_soft_cap, (len(x), ceil_div(width, _BLOCK)), x, out, CAP=float(cap), WIDTH=width, BLOCK=_BLOCK)
     return out

@@ -16,10 +16,12 @@ def rotate_and_store(
     qkv: Tensor, norms: HeadNorms | None, rotation: Tensor, pages: LayerPages, rows: PagedRows | None
 ) -> Tensor:
     shape = pages.shape
+    query_gain, key_gain = norms.gains if norms else (None, None)
 
-    def turned(x: Tensor, which: int) -> Tensor:
+    def turned(x: Tensor, gain: Tensor | None) -> Tensor:
         x = x.unflatten(1, (-1, shape.key_width))
-        low, high = (rms_norm(x, norms.gains[which], norms.eps) if norms else x.float()).chunk(2, dim=-1)
+        normed = rms_norm(x, gain, norms.eps) if norms and gain is not None else x.float()
+        low, high = normed.chunk(2, dim=-1)
         cos, sin = rotation[:, None].chunk(2, dim=-1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
@@ -27,15 +29,16 @@ def rotate_and_store(
     cached = torch.arange(shape.key_width, device=qkv.device) % half < shape.cached_key_width // 2
     query_columns = qkv.shape[1] - (shape.projected_width if rows else 0)
     if rows:
-        keys = turned(qkv[:, query_columns : query_columns + shape.heads * shape.key_width], 1)[:, :, cached]
+        keys = turned(qkv[:, query_columns : query_columns + shape.heads * shape.key_width], key_gain)[:, :, cached]
         values = qkv[:, -shape.heads * shape.value_width :].unflatten(1, (shape.heads, -1)).float()
         values = rms_norm(values, 1, norms.eps) if norms and norms.values else values
-        for place, x in zip(_places(pages, rows.table, rows.sequence, rows.position), (keys, values), strict=True):
-            _write(pages.arena, place, x)
-    q = turned(qkv[:, :query_columns], 0)
+        key_place, value_place = _places(pages, rows.table, rows.sequence, rows.position)
+        _write(pages.arena, key_place, keys)
+        _write(pages.arena, value_place, values)
+    q = turned(qkv[:, :query_columns], query_gain)
     if shape.rotated:
-        assert norms
-        q = torch.cat([q[:, :, cached], q * norms.gains[1] * ~cached], dim=-1)
+        assert key_gain is not None
+        q = torch.cat([q[:, :, cached], (q * key_gain).masked_fill(cached, 0)], dim=-1)
     return q.to(qkv.dtype)
 
 
@@ -46,7 +49,8 @@ def attend(
     out = q.new_empty(len(q), q.shape[1] * shape.value_width)
     for start, count in rows.tiles(256).tolist():
         tile = slice(start, start + count)
-        first, last = rows.first[tile, None], rows.last[tile, None]
+        first = rows.first[tile, None]
+        last = rows.last[tile, None]
         seen = torch.arange(int(first.min()), int(last.max()) + 1, device=q.device)
         k, v = (_read(pages.arena, place) for place in _places(pages, rows.table, rows.sequence[start], seen))
         grouped = q[tile].float().unflatten(1, (shape.heads, -1))
@@ -79,8 +83,10 @@ def _read(arena: Tensor, place: _Place) -> Tensor:
 
 
 def _places(pages: LayerPages, table: Tensor, sequence: Tensor, position: Tensor) -> tuple[_Place, _Place]:
-    """Of keys, and of values."""
-    strides, shape, device = pages.strides, pages.shape, table.device
+    """Where these tokens' keys lie, and where their values do."""
+    strides = pages.strides
+    shape = pages.shape
+    device = table.device
     position = position.long()
     page = table[sequence, position // pages.page_tokens % table.shape[1]].long()
     block = page * strides.page + strides.layer_offset + position % pages.page_tokens // BLOCK_TOKENS * strides.block

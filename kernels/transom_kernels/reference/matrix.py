@@ -1,6 +1,5 @@
 """The definition of a weight matrix. Quantised rows stay as they came, and are widened for each use."""
 
-import itertools
 from collections.abc import Iterable
 
 import torch
@@ -9,18 +8,21 @@ from torch.nn import functional
 
 from transom_kernels.quantised import Quantised, Rows, dense
 from transom_kernels.replay import operation
+from transom_kernels.weights import peek
 
 
 class PlainMatrix:
+    """A `Matrix` held as rows, in the form that they came in."""
+
     def __init__(self, outputs: int, slices: Iterable[Rows], device: torch.device, dtype: torch.dtype) -> None:
-        first = next(slices := iter(slices))
+        first, slices = peek(slices)
         packed = isinstance(first, Quantised)
         wholes = [
             torch.empty(outputs, part.shape[1], dtype=part.dtype if packed else dtype, device=device)
             for part in _parts(first)
         ]
         filled = 0
-        for rows in itertools.chain([first], slices):
+        for rows in slices:
             for whole, part in zip(wholes, _parts(rows), strict=True):
                 whole[filled : filled + len(rows)] = part
             filled += len(rows)
