@@ -99,8 +99,8 @@ def write_then_attend(backend, case, unused_pages=0):
         if case.cache and len(qkv):
             # A rare element lies so near the middle of two codes that back ends round it differently.
             error = (plain(mixed) - wanted).abs()
-            assert (error <= rounding(wanted, backend.dtype)).float().mean() > 0.9
-            assert error.max() <= wanted.abs().max() / 16
+            assert (error > rounding(wanted, backend.dtype)).float().mean() <= 0.005
+            assert error.max() <= wanted.abs().max() / 128
         else:
             assert_close(mixed, wanted, backend.dtype)
 

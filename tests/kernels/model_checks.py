@@ -34,10 +34,17 @@ def whole_model(backend, structure, replayed, length=150, new_tokens=60, **chang
         if backend.dtype == torch.float32:
             assert (error := tiny.worst_error(model, result)) < 1e-3, error
         else:
-            _assert_as_near_as_transformers(model, result, backend.dtype)
+            _assert_as_near_as_transformers(model, result, backend.dtype, _error_allowed(backend, llm))
 
 
-def _assert_as_near_as_transformers(model, result, dtype):
+def _error_allowed(backend, llm):
+    """As a multiple of transformers' own. A back end that keeps activations in float32 must do better than it."""
+    if backend.activation_dtype != torch.float32:
+        return 2
+    return 1.5 if llm.engine.loaded.model.spec.experts.chosen else 0.8
+
+
+def _assert_as_near_as_transformers(model, result, dtype, allowed):
     """By the mean, since rounding may send one token to another expert."""
     output = result.outputs[0]
     tokens = result.prompt_token_ids + output.token_ids
@@ -49,4 +56,5 @@ def _assert_as_near_as_transformers(model, result, dtype):
             for own in (torch.float32, dtype)
         )
     error = (ours - exact[range(len(ours)), tokens[-len(ours) :]]).abs().mean()
-    assert error < 3 * (theirs - exact).abs().mean(), (error, (theirs - exact).abs().mean())
+    their_error = (theirs - exact).abs().mean()
+    assert error < allowed * their_error, (error, their_error)
