@@ -19,8 +19,8 @@ from transom.loading.gguf.block_types import format_of
 from transom.loading.random_source import RandomSource
 from transom.loading.tensors import EMBEDDING, HEAD, TensorSource
 from transom.models.registry import FAMILIES
+from transom_kernels.backend import Backend
 from transom_kernels.quantised import Format, Quantised, Rows, dense, quantise
-from transom_kernels.reference.backend import Backend
 from transom_kernels.weights import Matrix, SideBySide
 
 _SLICE_ELEMENTS = 1 << 21
@@ -91,7 +91,7 @@ class WeightLoader:
             height = sum(part.height for part in alike)
             slices = itertools.chain.from_iterable(part.slices for part in alike)
             matrices.append(self._counted(self.backend.matrix(height, len(columns), slices)))
-        return matrices[0] if len(matrices) == 1 else SideBySide(matrices, self.backend.plain)
+        return matrices[0] if len(matrices) == 1 else SideBySide(matrices, self.backend.hstack)
 
     def expert_matrices(
         self, name: str, shape: tuple[int, int, int], *, rows: Sequence[range] = (), columns: range | None = None

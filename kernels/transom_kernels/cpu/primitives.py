@@ -46,7 +46,7 @@ def viewed(_typing: Any, pointer: Any, element: Any) -> Any:
 
 @intrinsic
 def call(_typing: Any, _address: Any, arguments: Any) -> Any:
-    """Call a function from `vectors.compiled` with a tuple of pointers and 64-bit integers. Tuples may nest."""
+    """Call a `vectors.Routine` by its address, with a tuple of pointers and 64-bit integers. Tuples may nest."""
 
     def flat(builder: Any, value: Any) -> list[Any]:
         if not isinstance(value.type, ir.Aggregate):
@@ -59,22 +59,6 @@ def call(_typing: Any, _address: Any, arguments: Any) -> Any:
         builder.call(builder.inttoptr(args[0], kind.as_pointer()), values)
 
     return types.void(types.int64, arguments), generate
-
-
-@intrinsic
-def take_ticket(_typing: Any, counter: Any) -> Any:
-    """The next work item. Threads that pull their own work stay level when one of them is interrupted."""
-
-    def generate(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        address = context.make_array(counter)(context, builder, args[0]).data
-        return builder.atomic_rmw("add", address, ir.IntType(64)(1), "monotonic")
-
-    return types.int64(counter), generate
-
-
-@serial
-def ticket_counter() -> Array:
-    return np.zeros(1, np.int64)
 
 
 @intrinsic
@@ -132,7 +116,8 @@ def narrow(source: Pointer, target: Pointer, count: int) -> None:
 @serial
 def magnitude(values: Pointer, count: int) -> Any:
     """The largest absolute value: never zero, and NaN if there is one. Such floats sort as their bits do."""
-    bits, peak = viewed(values, np.int32), bits_of_float(np.float32(1e-30))
+    bits = viewed(values, np.int32)
+    peak = bits_of_float(np.float32(1e-30))
     for i in range(count):
         peak = max(peak, np.int32(bits[i] & 0x7FFFFFFF))
     return _float_from_bits(peak)
@@ -170,6 +155,7 @@ def exp(x: Any) -> Any:
 def soft_cap(values: Pointer, count: int, cap: float) -> None:
     """`cap * tanh(value / cap)` in place. A cap of 0 means none."""
     if cap:
-        limit, slope = np.float32(cap), np.float32(2 / cap)
+        limit = np.float32(cap)
+        slope = np.float32(2 / cap)
         for i in range(count):
             values[i] = limit - (limit + limit) / (exp(values[i] * slope) + np.float32(1))

@@ -7,29 +7,21 @@ from torch import Tensor
 
 from transom_kernels.geometry import BLOCK_TOKENS, HeadNorms
 from transom_kernels.paging import LayerPages, PagedRows
+from transom_kernels.reference.rowwise import rms_norm
 
 HIGHEST_CODE = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
-
-
-def rms_norm(x: Tensor, gain: Tensor | float, eps: float) -> Tensor:
-    x = x.float()
-    return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + eps) * gain
 
 
 def rotate_and_store(
     qkv: Tensor, norms: HeadNorms | None, rotation: Tensor, pages: LayerPages, rows: PagedRows | None
 ) -> Tensor:
-    """Norm and rotate queries and keys, write keys and values, and return the queries.
-
-    `rotation` is `[rows, key width]`: cosines, then sines. The result is `[rows, query heads, query width]`. With no
-    `rows`, the layer reads another's pages, and `qkv` holds only queries. A block is always written from its first
-    token on.
-    """
     shape = pages.shape
+    query_gain, key_gain = norms.gains if norms else (None, None)
 
-    def turned(x: Tensor, which: int) -> Tensor:
+    def turned(x: Tensor, gain: Tensor | None) -> Tensor:
         x = x.unflatten(1, (-1, shape.key_width))
-        low, high = (rms_norm(x, norms.gains[which], norms.eps) if norms else x.float()).chunk(2, dim=-1)
+        normed = rms_norm(x, gain, norms.eps) if norms and gain is not None else x.float()
+        low, high = normed.chunk(2, dim=-1)
         cos, sin = rotation[:, None].chunk(2, dim=-1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
@@ -37,30 +29,28 @@ def rotate_and_store(
     cached = torch.arange(shape.key_width, device=qkv.device) % half < shape.cached_key_width // 2
     query_columns = qkv.shape[1] - (shape.projected_width if rows else 0)
     if rows:
-        keys = turned(qkv[:, query_columns : query_columns + shape.heads * shape.key_width], 1)[:, :, cached]
+        keys = turned(qkv[:, query_columns : query_columns + shape.heads * shape.key_width], key_gain)[:, :, cached]
         values = qkv[:, -shape.heads * shape.value_width :].unflatten(1, (shape.heads, -1)).float()
         values = rms_norm(values, 1, norms.eps) if norms and norms.values else values
-        for place, x in zip(_places(pages, rows.table, rows.sequence, rows.position), (keys, values), strict=True):
-            _write(pages.arena, place, x)
-    q = turned(qkv[:, :query_columns], 0)
+        key_place, value_place = _places(pages, rows.table, rows.sequence, rows.position)
+        _write(pages.arena, key_place, keys)
+        _write(pages.arena, value_place, values)
+    q = turned(qkv[:, :query_columns], query_gain)
     if shape.rotated:
-        assert norms
-        q = torch.cat([q[:, :, cached], q * norms.gains[1] * ~cached], dim=-1)
+        assert key_gain is not None
+        q = torch.cat([q[:, :, cached], (q * key_gain).masked_fill(cached, 0)], dim=-1)
     return q.to(qkv.dtype)
 
 
 def attend(
     q: Tensor, pages: LayerPages, rows: PagedRows, scale: float, softcap: float | None, sinks: Tensor | None = None
 ) -> Tensor:
-    """Attention over pages alone: `[rows, query heads, query width]` to `[rows, query heads * value width]`.
-
-    A sink is a query head's extra score, in float32. It is neither scaled nor capped, and has no value.
-    """
     shape = pages.shape
     out = q.new_empty(len(q), q.shape[1] * shape.value_width)
     for start, count in rows.tiles(256).tolist():
         tile = slice(start, start + count)
-        first, last = rows.first[tile, None], rows.last[tile, None]
+        first = rows.first[tile, None]
+        last = rows.last[tile, None]
         seen = torch.arange(int(first.min()), int(last.max()) + 1, device=q.device)
         k, v = (_read(pages.arena, place) for place in _places(pages, rows.table, rows.sequence[start], seen))
         grouped = q[tile].float().unflatten(1, (shape.heads, -1))
@@ -93,8 +83,10 @@ def _read(arena: Tensor, place: _Place) -> Tensor:
 
 
 def _places(pages: LayerPages, table: Tensor, sequence: Tensor, position: Tensor) -> tuple[_Place, _Place]:
-    """Of keys, and of values."""
-    strides, shape, device = pages.strides, pages.shape, table.device
+    """Where these tokens' keys lie, and where their values do."""
+    strides = pages.strides
+    shape = pages.shape
+    device = table.device
     position = position.long()
     page = table[sequence, position // pages.page_tokens % table.shape[1]].long()
     block = page * strides.page + strides.layer_offset + position % pages.page_tokens // BLOCK_TOKENS * strides.block

@@ -1,6 +1,5 @@
 """The definition of a weight matrix. Quantised rows stay as they came, and are widened for each use."""
 
-import itertools
 from collections.abc import Iterable
 
 import torch
@@ -8,18 +7,22 @@ from torch import Tensor
 from torch.nn import functional
 
 from transom_kernels.quantised import Quantised, Rows, dense
+from transom_kernels.replay import operation
+from transom_kernels.weights import peek
 
 
 class PlainMatrix:
+    """A `Matrix` held as rows, in the form that they came in."""
+
     def __init__(self, outputs: int, slices: Iterable[Rows], device: torch.device, dtype: torch.dtype) -> None:
-        first = next(slices := iter(slices))
+        first, slices = peek(slices)
         packed = isinstance(first, Quantised)
         wholes = [
             torch.empty(outputs, part.shape[1], dtype=part.dtype if packed else dtype, device=device)
             for part in _parts(first)
         ]
         filled = 0
-        for rows in itertools.chain([first], slices):
+        for rows in slices:
             for whole, part in zip(wholes, _parts(rows), strict=True):
                 whole[filled : filled + len(rows)] = part
             filled += len(rows)
@@ -27,12 +30,15 @@ class PlainMatrix:
         self.nbytes = sum(whole.nbytes for whole in wholes)
         self._dtype = dtype
 
+    @operation
     def linear(self, x: Tensor) -> Tensor:
         return functional.linear(x, dense(self.weight).to(x.dtype))
 
+    @operation
     def rows(self, ids: Tensor) -> Tensor:
         return dense(self.weight[ids]).to(self._dtype)
 
+    @operation
     def grouped(self, x: Tensor, experts: Tensor, outputs: int) -> Tensor:
         chosen = experts.flatten()
         x = x if len(x) == len(chosen) else x.repeat_interleave(experts.shape[1], dim=0)

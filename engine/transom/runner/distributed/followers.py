@@ -22,7 +22,7 @@ from transom.runner.device import choose_backend
 from transom.runner.distributed.group import LinkedShard
 from transom.runner.model import Model
 from transom.system.children import start_child, stop_child
-from transom_kernels.reference.backend import Backend
+from transom_kernels.backend import Backend
 
 
 class Followers:
@@ -88,7 +88,8 @@ def _follow(link: Connection) -> None:
     shard.connect(link.recv())
     while True:
         method, args = link.recv()
-        result = getattr(model, method)(*args)
+        with backend.stepping():
+            result = getattr(model, method)(*args)
         if method == "memory":
             link.send(result)
 
