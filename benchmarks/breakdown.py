@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
-from wide import CASES, bandwidth, cancel, from_command_line, prefill, seconds
+from hardware import bandwidth, seconds
+from wide import CASES, cancel, from_command_line, prefill
 
 from transom.description.spec import ModelSpec
 from transom_kernels.cpu import attention, blocks, draw, head, products, rowwise

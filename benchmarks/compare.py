@@ -12,21 +12,18 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from servers import TRANSOM, already_running, running, wait_for_quiet
+from servers import NO_DRAFTS, TRANSOM, already_running, llama_server, running, wait_for_quiet
 from workloads import WORKLOADS, connected, prose_tokens
-
-from transom.system.host import usable_cores
 
 _MEMORY = "peak memory"
 _PLAIN = ("one-stream", "chat-mix", "long-prompt")
-_NO_DRAFTS = ("--spec-method", "none")
 
 Figures = dict[str, dict[str, list[float]]]  # by workload, then server, then round
 
 
 @dataclass
 class Match:
-    """The first server is the one whose ratios are given."""
+    """Servers that take the same workloads. The first is the one whose ratios are given."""
 
     servers: dict[str, list[str] | str]  # a command, or the URL of one that is running
     workloads: tuple[str, ...] = _PLAIN
@@ -35,11 +32,10 @@ class Match:
 
 def matches(arguments: argparse.Namespace) -> dict[str, Match]:
     def llama(model: str, *flags: str) -> list[str]:
-        usual = ("-t", str(usable_cores()), "-np", "16", "-c", "147456", "-fa", "on")
-        return [str(arguments.folder / "llama-server"), "-m", model, *usual, *flags]
+        return [*llama_server(arguments.folder, model, slots=16, context=147456), *flags]
 
     bf16, q8_0 = (str(arguments.folder / f"{name}.gguf") for name in ("bf16", "q8_0"))
-    ours = [*TRANSOM, bf16, *_NO_DRAFTS]
+    ours = [*TRANSOM, bf16, *NO_DRAFTS]
     drafting_peers = {
         f"llama-server, {kind}": llama(bf16, "--spec-type", kind) for kind in ("ngram-mod", "ngram-simple")
     }
@@ -54,7 +50,7 @@ def matches(arguments: argparse.Namespace) -> dict[str, Match]:
     }
     for path in arguments.gguf:
         found[Path(path).stem] = Match(
-            {"Transom": [*TRANSOM, path, *_NO_DRAFTS], "llama-server": llama(path)}, _PLAIN[:1]
+            {"Transom": [*TRANSOM, path, *NO_DRAFTS], "llama-server": llama(path)}, _PLAIN[:1]
         )
     if arguments.vllm:
         found["vllm"] = Match({"Transom": ours, "vLLM": arguments.vllm})
@@ -129,7 +125,8 @@ def main() -> None:
     parser.add_argument("--plot", help="an image of the ratios")
     arguments = parser.parse_args()
 
-    known, prose_ids = matches(arguments), prose_tokens(str(arguments.folder / "bf16.gguf"))
+    known = matches(arguments)
+    prose_ids = prose_tokens(str(arguments.folder / "bf16.gguf"))
     saved = json.loads(arguments.save.read_text()) if arguments.save and arguments.save.exists() else {}
     for title in arguments.matches or known:
         known[title].workloads = arguments.workloads or known[title].workloads

@@ -15,12 +15,17 @@ from pathlib import Path
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from transom.system.host import usable_cores
+
 COMMAND = [sys.executable, "-m", "transom_server"]
 TRANSOM = [*COMMAND, "serve"]
+NO_DRAFTS = ("--spec-method", "none")
 
 
 @dataclass(frozen=True)
 class Running:
+    """A server's address and its first process."""
+
     url: str
     process: psutil.Process
 
@@ -40,6 +45,12 @@ class Running:
         """Summed over its labels."""
         families = text_string_to_metric_families(_get(f"{self.url}/metrics") or "")
         return sum(sample.value for family in families for sample in family.samples if sample.name == name)
+
+
+def llama_server(folder: Path, model: str, *, slots: int, context: int) -> list[str]:
+    """Its command, with its fastest flags. The slots share `context` tokens."""
+    sizes = ("-np", str(slots), "-c", str(context))
+    return [str(folder / "llama-server"), "-m", model, "-t", str(usable_cores()), "-fa", "on", *sizes]
 
 
 @contextlib.contextmanager

@@ -1,18 +1,13 @@
 """Times many shapes and settings through `LLM` on a CPU, each beside the hardware's bound for the same work."""
 
 import argparse
-import functools
-import operator
 import random
 import statistics
-import time
 from array import array
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-import torch
+from hardware import bandwidth, byte_arithmetic, float_arithmetic, seconds
 
 from transom import LLM
 from transom.description.spec import ModelSpec
@@ -25,6 +20,8 @@ _GEMMA = Decoding(top_k=64, top_p=0.95)
 
 @dataclass(frozen=True)
 class Case:
+    """Streams that each read a prompt and then decode."""
+
     streams: int = 1
     context: int = 100
     decoding: Decoding = field(default=_GEMMA)
@@ -39,29 +36,6 @@ CASES = {
     "chats-16": Case(16, 550),
     **{f"prompt-{thousands}k": Case(context=1000 * thousands) for thousands in (1, 2, 8, 32)},
 }
-
-
-def seconds(job: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    job()
-    return time.perf_counter() - started
-
-
-def best_seconds(job: Callable[[], object]) -> float:
-    return min(seconds(job) for _ in range(5))
-
-
-def bandwidth() -> float:
-    """Bytes read in a second."""
-    large = torch.ones(1 << 28)
-    return max(large.nbytes / best_seconds(read) for read in (large.sum, lambda: large.dot(large)))
-
-
-def arithmetic() -> float:
-    """Multiply-adds in a second, by the faster of OpenBLAS in float32 and oneDNN in bfloat16."""
-    square = np.ones((2048, 2048), np.float32)
-    narrow = [torch.tensor(square).bfloat16()] if torch.backends.cpu.get_cpu_capability() == "AVX512" else []
-    return len(square) ** 3 / min(best_seconds(functools.partial(operator.matmul, x, x)) for x in (square, *narrow))
 
 
 def attention_work(spec: ModelSpec, context: int, itemsize: int) -> tuple[int, int]:
@@ -90,7 +64,8 @@ def cancel(llm: LLM, case: Case) -> None:
 
 def run(llm: LLM, case: Case, multiply_adds: float, weight_bytes: int) -> str:
     """The bound is to read each weight and cached byte once, or to do the arithmetic if that is slower."""
-    spec, itemsize = llm.engine.loaded.model.spec, llm.engine.info.capacity.layout.itemsize
+    spec = llm.engine.loaded.model.spec
+    itemsize = llm.engine.info.capacity.layout.itemsize
     prompt_rate = case.streams * case.context / seconds(lambda: prefill(llm, case))
     # Bandwidth drifts on a shared machine, so it is measured between the steps.
     turns = [(statistics.median(seconds(llm.engine.step) for _ in range(5)), bandwidth()) for _ in range(5)]
@@ -107,8 +82,8 @@ def run(llm: LLM, case: Case, multiply_adds: float, weight_bytes: int) -> str:
     owners = tuple(layer for layer in spec.layers if not layer.shares_cache)
     whole = replace(spec, layers=owners[:-1])  # the last one only writes its keys and values
     per_token = whole.block_parameters + attention_work(whole, case.context // 2, itemsize)[1]
-    shares = prompt_rate * per_token / multiply_adds, decode_bound / step
-    return f"{prompt_rate:.0f} | {shares[0]:.0%} | {case.streams / step:.1f} | {shares[1]:.0%}"
+    prompt_share = prompt_rate * per_token / multiply_adds
+    return f"{prompt_rate:.0f} | {prompt_share:.0%} | {case.streams / step:.1f} | {decode_bound / step:.0%}"
 
 
 def skipping_gain(llm: LLM) -> float:
@@ -138,7 +113,7 @@ def from_command_line(description: str | None) -> tuple[LLM, argparse.Namespace]
 
 def main() -> None:
     llm, arguments = from_command_line(__doc__)
-    multiply_adds = arithmetic()
+    multiply_adds = byte_arithmetic() if arguments.quantization == "int8" else float_arithmetic()
     print(f"{bandwidth() / 1e9:.1f} GB/s, {multiply_adds / 1e9:.0f} billion multiply-adds/s")
     print("| Case | Prompt tokens/s | Of the bound | Output tokens/s | Of the bound |\n|---|---|---|---|---|")
     for name in arguments.cases:

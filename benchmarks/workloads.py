@@ -18,7 +18,7 @@ _GEMMA_SAMPLING = {"temperature": 1.0, "top_k": 64, "top_p": 0.95, "min_p": 0.0}
 
 
 class Client:
-    """Equal seeds give each server the same prompts."""
+    """Sends prompts to one server, and times them. Equal seeds give each server the same prompts."""
 
     def __init__(self, target: Target, prose_ids: list[int], seed: int) -> None:
         self.random = random.Random(seed)
@@ -87,6 +87,8 @@ async def copy(client: Client) -> float:
 
 @dataclass(frozen=True)
 class Workload:
+    """A measurement, and the unit of its figure."""
+
     unit: str
     run: Callable[[Client], Awaitable[float]]
 

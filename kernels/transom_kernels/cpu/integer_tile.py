@@ -16,7 +16,7 @@ from transom_kernels.cpu.panels import PANEL, QUAD, UNIT, Packing
 from transom_kernels.cpu.vectors import F32, I32, I64, Code, Routine, Value, filled
 
 MOST_ROWS = 72
-MOST_PANELS = 4
+MOST_PANELS = 2  # with four, a lone row reads memory at little over half the speed
 _PREFETCH_BYTES = 4096
 _FLOAT = 4
 _ONE = I64(1)

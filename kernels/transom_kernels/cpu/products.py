@@ -20,6 +20,8 @@ _RECIPE = np.dtype(
         ("units", np.int64),  # the records that a rounded row is cut into
         ("record_words", np.int64),
         ("in_bfloat16", np.int64),
+        ("abreast", np.int64),  # the panels that a tile takes at once
+        ("abreast_rows", np.int64),  # with more rows than this, it takes one
         MULTIPLIER,  # for floating inputs
         ("rounder", np.int64),  # for int8 inputs, as are the rest; otherwise 0
         ("integer_tile", np.int64),
@@ -31,7 +33,7 @@ _ROW_PADDING = 16  # words, which keep rows out of each other's cache sets
 _ROW_BLOCK = 64 if HOST.has("avx512f") else 72  # whole tiles, which stay in the L2 cache as weights stream past
 _ITEMS_PER_THREAD = 8
 _ABREAST_BYTES = 1 << 20
-assert _ROW_BLOCK <= MOST_ROWS and ABREAST <= MOST_PANELS
+assert _ROW_BLOCK <= MOST_ROWS
 
 
 def recipe_for(layout: Layout, inputs: InputFormat, depth: int, chip: Chip) -> Array:
@@ -40,6 +42,8 @@ def recipe_for(layout: Layout, inputs: InputFormat, depth: int, chip: Chip) -> A
     if holds_integers(layout):
         recipe["units"] = depth // UNIT
         recipe["record_words"] = inputs.record_bytes // _WORD
+        recipe["abreast"] = MOST_PANELS
+        recipe["abreast_rows"] = MOST_ROWS
         recipe["rounder"] = rounder(inputs, chip)
         recipe["integer_tile"] = integer_multiplier(layout, inputs, chip)
         recipe["lone_row_tile"] = integer_multiplier(layout, inputs, chip, lone_row=True)
@@ -47,6 +51,8 @@ def recipe_for(layout: Layout, inputs: InputFormat, depth: int, chip: Chip) -> A
         recipe["units"] = 1
         recipe["record_words"] = depth * inputs.dtype.itemsize // _WORD + _ROW_PADDING
         recipe["in_bfloat16"] = inputs.dtype == torch.bfloat16
+        recipe["abreast"] = ABREAST
+        recipe["abreast_rows"] = ABREAST_ROWS
         recipe["multiplier"] = multiplier(layout, chip)
     return recipe
 
@@ -91,7 +97,7 @@ def round_inputs(x: Array, recipe: Array) -> Array:
 def multiply_panels(
     x: Array, top: int, rows: int, recipe: Array, panels: tuple[Pointer, int, int], out: tuple[Pointer, int, int]
 ) -> None:
-    """Some rounded rows times up to `ABREAST` panels.
+    """Some rounded rows times as many panels as go abreast, or fewer.
 
     panels: the first, their count, and the bytes from one to the next.
     out: its start, and the strides in floats of a row and of a panel's 16 columns.
@@ -125,13 +131,14 @@ def _multiply_part(
     rows = bottom - top
     low = part * part_panels
     high = min(low + part_panels, width, len(panels) - first)
-    apart = max(0, high - low) // ABREAST if recipe[0].rounder or rows <= ABREAST_ROWS else 0
-    for index in range(low, high - (ABREAST - 1) * apart):
-        abreast = index < low + apart
-        panel = index if abreast else index + (ABREAST - 1) * apart
-        weights = (at(panels, (first + panel) * size), ABREAST if abreast else 1, apart * size)
-        results = (at(out[top], panel * PANEL), out.shape[1], apart * PANEL)
-        multiply_panels(x, top, rows, recipe, weights, results)
+    abreast = recipe[0].abreast if rows <= recipe[0].abreast_rows else 1
+    apart = max(0, high - low) // abreast
+    for panel in range(low, high):
+        leads = panel < low + apart
+        if leads or panel >= low + abreast * apart:  # or is left over
+            weights = (at(panels, (first + panel) * size), abreast if leads else 1, apart * size)
+            results = (at(out[top], panel * PANEL), out.shape[1], apart * PANEL)
+            multiply_panels(x, top, rows, recipe, weights, results)
 
 
 @serial
@@ -144,7 +151,7 @@ def _run(x: Array, panels: Array, recipe: Array, jobs: Array, out: Array) -> Non
     parts = -(-threads * _ITEMS_PER_THREAD // min(len(jobs), 4))
     if len(out) <= ABREAST_ROWS * len(jobs):  # streams that are read abreast should be long
         parts = min(parts, -(-width * panels.shape[1] // (threads * _ABREAST_BYTES)) * threads)
-    part_panels = -(-width // (parts * ABREAST)) * ABREAST
+    part_panels = -(-width // (parts * recipe[0].abreast)) * recipe[0].abreast
     team.share(_multiply_part, len(jobs) * -(-width // part_panels), (part_panels, x, panels, recipe, jobs, out))
 
 
