@@ -145,7 +145,9 @@ def _norms(shape: Shape) -> Iterator[tuple[str, int]]:
 def _byte_shape(matrix: Matrix) -> tuple[int, int]:
     kind = BLOCK_TYPES[matrix.kind]
     if matrix.columns % kind.format.block:
-        raise SystemExit(f"{matrix.kind} needs rows that are a multiple of {kind.format.block} wide; use another shape.")
+        raise SystemExit(
+            f"{matrix.kind} needs rows that are a multiple of {kind.format.block} wide; use another shape."
+        )
     return matrix.rows, matrix.columns // kind.format.block * sum(kind.layout.values())
 
 

@@ -54,7 +54,8 @@ class Quantised:
 
     def columns(self, start: int, stop: int) -> "Quantised | Tensor":
         """Columns that start inside a block come back dequantised."""
-        block, group = self.format.block, self.format.group
+        block = self.format.block
+        group = self.format.group
         if block and start % block:
             return self.dequantised()[:, start:stop]
 
@@ -63,12 +64,19 @@ class Quantised:
 
         scales = cut(self.scales, block)
         assert scales is not None
-        extras = cut(self.offsets, block), cut(self.steps, group), cut(self.offset_steps, group)
-        return Quantised(self.format, self.codes[:, start:stop], scales, *extras)
+        return Quantised(
+            format=self.format,
+            codes=self.codes[:, start:stop],
+            scales=scales,
+            offsets=cut(self.offsets, block),
+            steps=cut(self.steps, group),
+            offset_steps=cut(self.offset_steps, group),
+        )
 
     def dequantised(self) -> Tensor:
         """In float32. This is the definition of the format."""
-        form, inputs = self.format, self.codes.shape[1]
+        form = self.format
+        inputs = self.codes.shape[1]
 
         def spread(per_block: Tensor, per_group: Tensor | None) -> Tensor:
             wide = per_block.float().repeat_interleave(form.block or inputs, dim=1)[:, :inputs]

@@ -3,30 +3,47 @@
 import pytest
 import torch
 
+from backends import rounded_to_int8
 from tiny import random_prompt
 from transom import SamplingParams
-from transom_kernels.quantised import FP8, INT8, quantise
+from transom_kernels.quantised import FP8, INT8, Quantised, quantise
+from transom_kernels.reference.matrix import PlainMatrix
 
 
 def typical_gap(left, right):
     return float((left - right).abs().median())
 
 
+@pytest.fixture
+def reference_rounds_inputs(monkeypatch):
+    def with_rounding(product):
+        def rounding(matrix, x, *rest):
+            integers = isinstance(matrix.weight, Quantised) and not matrix.weight.format.floating
+            return product(matrix, rounded_to_int8(x) if integers else x, *rest)
+
+        return rounding
+
+    for name in ("linear", "grouped"):
+        monkeypatch.setattr(PlainMatrix, name, with_rounding(getattr(PlainMatrix, name)))
+
+
+@pytest.mark.usefixtures("reference_rounds_inputs")
 @pytest.mark.parametrize("option", ["kv_cache_dtype", "quantization"])
 @pytest.mark.parametrize("family", ["gemma4_unified_text", "gpt_oss"])
 def test_the_cpu_rounds_as_the_reference_does(load, tiny_folder, family, option):
     def scores_and_bytes(backend, **flags):
         llm = load(tiny_folder(family), backend, max_num_batched_tokens=32, **flags)
         (output,) = llm.generate(random_prompt(200), SamplingParams(max_tokens=0, prompt_logprobs=0))[0].outputs
-        cache, weights = (
-            llm.engine.info.capacity.layout.groups["local"].token_bytes,
-            llm.engine.loaded.model.weights.nbytes,
-        )
-        return torch.tensor([entry.chosen for entry in output.prompt_logprobs]), cache if "kv" in option else weights
+        scores = torch.tensor([entry.chosen for entry in output.prompt_logprobs])
+        if option == "kv_cache_dtype":
+            return scores, llm.engine.info.capacity.layout.groups["local"].token_bytes
+        return scores, llm.engine.loaded.model.weights.nbytes
 
-    (true, whole_bytes), errors = scores_and_bytes("cpu"), {}
+    true, whole_bytes = scores_and_bytes("cpu")
+    errors = {}
     for kind in ("int8", "fp8"):
-        (ours, nbytes), (theirs, _) = (scores_and_bytes(name, **{option: kind}) for name in ("cpu", "reference"))
+        ours, nbytes = scores_and_bytes("cpu", **{option: kind})
+        theirs, _ = scores_and_bytes("reference", **{option: kind})
         errors[kind] = typical_gap(ours, true)
         assert typical_gap(ours, theirs) < errors[kind] / 5
         assert nbytes < whole_bytes * (1 / 3 if "kv" in option else 0.8)

@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
 import tiny
+from backends import rounded_to_int8
 from saved_models import (
     SCORED,
     assert_matches,
@@ -94,6 +95,11 @@ def test_weights_stay_packed_in_bfloat16(load, tmp_path, scheme):
     model = compress(tiny.tiny_model("gemma3_text", **WIDE), tmp_path / "packed", SCHEMES[scheme])
     packed, wide = (load(path, dtype="bfloat16") for path in (tmp_path / "packed", tiny.save(model, tmp_path / "wide")))
     assert packed.engine.info.weight_bytes < 0.6 * wide.engine.info.weight_bytes
+    if SCHEMES[scheme].get("type") != "float":
+        source = source_of(tmp_path / "packed")
+        for name, module in model.named_modules():
+            if name.endswith("_proj") and packed_bits(source, name.removeprefix("model.") + ".weight"):
+                module.register_forward_pre_hook(lambda _, inputs: rounded_to_int8(*inputs))
     assert tiny.worst_error(model, packed.generate(tiny.random_prompt(50), SCORED)[0]) < 0.1
 
 

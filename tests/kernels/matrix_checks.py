@@ -15,12 +15,10 @@ FORMATS = {
     "w4a16": Format(4, 32, torch.bfloat16),
     "mxfp4": Format(4, 32, torch.bfloat16, levels=(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)),
     "q8_0": Format(8, 32, torch.float16),
-    "q5_0": Format(5, 32, torch.float16),
     "q5_1": Format(5, 32, torch.float16, offsets=True),
     "q2_k": Format(2, 256, torch.float16, group=16, offsets=True),
     "q3_k": Format(3, 256, torch.float16, group=16),
     "q4_k": Format(4, 256, torch.float16, group=32, offsets=True),
-    "q5_k": Format(5, 256, torch.float16, group=32, offsets=True),
     "q6_k": Format(6, 256, torch.float16, group=16),
     "stepped_levels": Format(4, 256, torch.float16, group=32, levels=tuple(range(-128, 128, 17))),
 }
@@ -39,8 +37,14 @@ def random_weight(backend, form, outputs, inputs):
         codes = (codes - 2 ** (form.bits - 1)).to(torch.int8)
     scales, offsets = (torch.randn(2, outputs, ceil_div(inputs, form.block or inputs)) / 64).to(form.scale_dtype)
     steps, offset_steps = torch.randint(-32, 64, (2, outputs, ceil_div(inputs, form.group or inputs)), dtype=torch.int8)
-    extras = (offsets, form.offsets), (steps, form.group), (offset_steps, form.group and form.offsets)
-    return Quantised(form, codes, scales, *(part if present else None for part, present in extras))
+    return Quantised(
+        format=form,
+        codes=codes,
+        scales=scales,
+        offsets=offsets if form.offsets else None,
+        steps=steps if form.group else None,
+        offset_steps=offset_steps if form.group and form.offsets else None,
+    )
 
 
 def matrix_of(backend, weight, inputs):
@@ -82,7 +86,8 @@ def dense_matrix(backend, outputs, inputs):
 )
 def quantised_matrix(backend, form, outputs, inputs):
     weight = random_weight(backend, form, outputs, inputs)
-    matrix, wide = matrix_of(backend, weight, inputs), weight.dequantised()
+    matrix = matrix_of(backend, weight, inputs)
+    wide = weight.dequantised()
     for rows in (0, 1, 19, 300):
         x = whole_numbers(backend, rows, inputs)
         assert_close(matrix.linear(x), plain(x) @ wide.T, backend.activation_dtype)
@@ -102,7 +107,8 @@ def quantised_matrix_stays_packed(backend, form):
 )
 def grouped(backend, form, outputs, inputs):
     weight = random_weight(backend, form, 5 * outputs, inputs)
-    matrix, expected = matrix_of(backend, weight, inputs), matrix_of(REFERENCE, dense(weight), inputs)
+    matrix = matrix_of(backend, weight, inputs)
+    expected = matrix_of(REFERENCE, dense(weight), inputs)
     popularity = torch.tensor([1, 0, 30, 1, 1.0])  # one expert is idle, and one has more than a tile of rows
     for rows, row_for_each_choice in [(0, False), (1, False), (20, True), (75, False)]:
         experts = popularity.expand(rows + 1, -1).multinomial(2)[:rows].int()

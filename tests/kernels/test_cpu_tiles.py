@@ -6,7 +6,7 @@ import pytest
 import torch
 from matrix_checks import FORMATS, random_weight
 
-from backends import make_backend
+from backends import make_backend, rounded_to_int8
 from transom_kernels.cpu.chip import HOST, Chip
 from transom_kernels.cpu.inputs import input_format
 from transom_kernels.cpu.integer_tile import integer_tile
@@ -32,7 +32,11 @@ CHIPS = {
     "sdot": Chip(triple=ARM, name="generic", features="+neon,+dotprod"),
 }
 INTEGER_FORMATS = {name: form for name, form in FORMATS.items() if not form.floating}
-INTEGER_FORMATS["zero_points"] = Format(8, 0, torch.float32, offsets=True)
+INTEGER_FORMATS |= {
+    "q5_0": Format(5, 32, torch.float16),
+    "q5_k": Format(5, 256, torch.float16, group=32, offsets=True),
+    "zero_points": Format(8, 0, torch.float32, offsets=True),
+}
 
 
 def runs_here(chip):
@@ -51,12 +55,6 @@ def backend():
 def matrix_for(chip, weight):
     inputs = dense(weight).shape[1]
     return PackedMatrix(len(weight), inputs, [weight], torch.bfloat16, Workspace(Slabs(), Tape(), chip))
-
-
-def rounded_to_int8(x):
-    groups = x.view(len(x), -1, 32)
-    peaks = groups.abs().amax(dim=2, keepdim=True)
-    return ((groups * torch.full_like(peaks, 127).div(peaks)).round() * peaks / 127).view_as(x)
 
 
 def assert_same(actual, expected):
@@ -146,7 +144,7 @@ def lines_with(instruction, routine):
     ],
 )
 def test_integer_tiles_compile_to_the_intended_instructions(chip, form, instruction, register, count):
-    packing = Packing(FORMATS[form])
+    packing = Packing(INTEGER_FORMATS[form])
     lines = lines_with(instruction, integer_tile(packing, input_format(packing, CHIPS[chip]), CHIPS[chip]))
     assert len(lines) == count
     assert all(register in line for line in lines)

@@ -87,6 +87,18 @@ def test_screened_head_draws_the_same_token_as_the_full_one(settings, dtype, sof
     assert head.sample(hidden, sampling).tolist() == sample(head.logits(hidden), sampling).tolist()
 
 
+def test_screened_head_allows_for_the_rounding_of_its_inputs():
+    """The copy of these weights is exact, but beside an outlier the inputs that decide the draw round to zero."""
+    torch.manual_seed(0)
+    weight = torch.randint(-1, 2, (5003, 32)).float()
+    hidden = torch.randn(20, 32)
+    weight[:, 0] = 0
+    hidden[:, 0] = 2000
+    head, _ = make_head("cpu", weight)
+    sampling = make_sampling(20, 5003, temperature=0)
+    assert head.sample(hidden, sampling).tolist() == head.logits(hidden).argmax(dim=1).tolist()
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("name", ["reference", "cpu", "triton"])
 @pytest.mark.parametrize("settings", [{"temperature": 0}, {"top_p": 0.5}], ids=str)

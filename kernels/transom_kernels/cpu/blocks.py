@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from transom_kernels.cpu import team
-from transom_kernels.cpu.compiling import serial
 from transom_kernels.cpu.chip import HOST
+from transom_kernels.cpu.compiling import serial
 from transom_kernels.cpu.copying import transposer
 from transom_kernels.cpu.inputs import input_format
 from transom_kernels.cpu.panels import PANEL

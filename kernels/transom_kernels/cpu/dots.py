@@ -104,7 +104,7 @@ class PortableDot(Dot):
 
 
 def dot_for(packing: Packing, chip: Chip) -> Dot:
-    """The fastest that is exact. A format with offsets may be centred on its middle code, as they can make up for it."""
+    """The fastest that is exact. Codes with offsets may be centred on their middle, which the offsets make up for."""
     centres = [packing.zero, (packing.highest + 1) // 2] if packing.format.offsets else [packing.zero]
     candidates = (kind(packing, centre) for kind in _kinds(chip) for centre in centres)
     return next(dot for dot in candidates if dot.is_exact)

@@ -37,11 +37,15 @@ def _draw(logits: Tensor, sampling: Sampling) -> Tensor:
 
 
 class CpuHead(Head):
+    """Draws from every logit."""
+
     def __init__(self, matrix: Matrix, softcap: float | None) -> None:
         super().__init__(matrix, softcap, _draw)
 
 
 class ScreenedHead(CpuHead):
+    """Draws from the few logits whose bounds let them win."""
+
     def __init__(self, matrix: PackedMatrix, softcap: float | None) -> None:
         super().__init__(matrix, softcap)
         self._true = matrix
@@ -50,7 +54,7 @@ class ScreenedHead(CpuHead):
         self._norms = np.ascontiguousarray(self._norms[:, : matrix.outputs])
         self._finite = bool(np.isfinite(self._norms).all())
         self._bounds = np.empty((0, len(matrix.panels) * PANEL), np.float32)  # kept: fresh pages are slow
-        # Where the true weights multiply as fast as the copy, it saves only bytes, and a large batch outweighs those.
+        # Where the true weights multiply fast too, the copy saves little, and a large batch's contenders outweigh it.
         self.most_wanted = matrix.outputs / _ROWS_PER_WANTED if matrix.input_format.dtype == torch.bfloat16 else np.inf
         self.extra_bytes = self._coarse.nbytes + self._norms.nbytes
 
@@ -89,10 +93,12 @@ class ScreenedHead(CpuHead):
 
 @serial
 def _round_row(weights: Array, codes: Array, scales: Array) -> tuple[float, float]:
-    error, length, block = np.float32(0), np.float32(0), _BLOCK
-    for start in range(0, len(codes), block):
-        run, whole, count = at(weights, start), at(codes, start), min(block, len(codes) - start)
-        scale = scales[start // block] = magnitude(run, count) / np.float32(127)
+    error = length = np.float32(0)
+    for start in range(0, len(codes), _BLOCK):
+        run = at(weights, start)
+        whole = at(codes, start)
+        count = min(_BLOCK, len(codes) - start)
+        scale = scales[start // _BLOCK] = magnitude(run, count) / np.float32(127)
         for k in range(count):
             level = np.rint(run[k] / scale)
             whole[k] = np.int32(level)
@@ -156,7 +162,8 @@ def _raise_to_bounds(sums: Array, x_norms: Array, depth: int, norms: Array) -> N
     """|w.x - w'.x'| <= |w - w'| |x'| + |w| |x - x'|, by Cauchy-Schwarz."""
     per_error = np.float32(x_norms[_LENGTH] + x_norms[_ERROR])
     per_length = np.float32(x_norms[_ERROR] + per_error * _FLOAT_ERROR * (depth + 4))
-    errors, lengths = norms[_ERROR], norms[_LENGTH]
+    errors = norms[_ERROR]
+    lengths = norms[_LENGTH]
     for i in range(len(sums)):
         sums[i] += errors[i] * per_error + lengths[i] * per_length
 
@@ -180,20 +187,25 @@ def _draw_screened_row(
     soft_cap(at(bounds, 0), len(bounds), cap)
     draw.apply_edits(bounds, sampling, row)  # caps and edits keep order, so these are still bounds
 
-    k, key, noise = min(draw.wanted(sampling, row), len(bounds)), sampling.noise_key[row], np.float32(0)
+    k = min(draw.wanted(sampling, row), len(bounds))
+    key = sampling.noise_key[row]
+    noise = np.float32(0)
     if k == 0:
-        k, noise = 1, sampling.temperature[row]
+        k = 1
+        noise = sampling.temperature[row]
         draw.add_noise_bounds(bounds, key, noise)
 
     # The k highest bounds give a floor; it rises as the other contenders are scored.
-    peaks, top = draw.group_peaks(bounds), draw.empty_heap(k)
+    peaks = draw.group_peaks(bounds)
+    top = draw.empty_heap(k)
     leaders = draw.best(bounds, peaks, k)
     leading = np.empty(len(leaders), np.float32)
     for i in range(len(leaders)):
         leading[i] = _true_score(rounded, panels, recipe, leaders[i], cap, sampling, row)
         draw.push(top, np.float32(leading[i] + noise * draw.gumbel_noise(leaders[i], key)))
     tokens = draw.at_least(bounds, peaks, top[0])
-    scores, leader = draw.empty_heap(len(tokens)), 0
+    scores = draw.empty_heap(len(tokens))
+    leader = 0
     for i in range(len(tokens)):
         if leader < len(leaders) and tokens[i] == leaders[leader]:
             scores[i] = leading[leader]

@@ -14,7 +14,7 @@ from transom_kernels.cpu.dots import HIGHEST_INPUT, dot_for
 from transom_kernels.cpu.panels import QUAD, UNIT, Layout, holds_integers
 from transom_kernels.cpu.vectors import F32, I8, I32, Code, Routine, Value, like
 
-SCALE_OFFSET = UNIT  # in a term
+SCALE_OFFSET = UNIT  # in a record
 _WORD = 4
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in a float's low bits
 _ROUNDER_BITS = 0x4B400000
@@ -26,7 +26,7 @@ class InputFormat:
     """What a product's rows are rounded to. Floating rows are plain arrays.
 
     int8 rows are held as `[depth / 32, rows]` records, since a tile takes the same 32 inputs from every row in turn.
-    A record has one or two *terms*, which add up to the inputs. A term is:
+    A record is:
 
         32 levels, as int8
         their scale, as float32
@@ -35,9 +35,8 @@ class InputFormat:
     """
 
     dtype: torch.dtype
-    terms: int = 1  # a second rounds what the first left over: 16 bits in all, for twice the work
-    run: int = UNIT
-    centre: int = 0
+    run: int = UNIT  # the inputs that share one of the weights' scales
+    centre: int = 0  # which the sums' starts take off every weight
     starts_per_lane: int = 0
     sums: bool = False
 
@@ -52,23 +51,18 @@ class InputFormat:
         return UNIT // self.run
 
     @property
-    def term_bytes(self) -> int:
+    def record_bytes(self) -> int:
         return self.sum_offset(self.runs if self.sums else 0)
 
-    @property
-    def record_bytes(self) -> int:
-        return self.terms * self.term_bytes
 
-
-def input_format(layout: Layout, chip: Chip, *, precise: bool = False) -> InputFormat:
-    """Integer weights meet inputs of 8 bits, or of 16 if `precise`."""
+def input_format(layout: Layout, chip: Chip) -> InputFormat:
+    """Integer weights meet int8, and floating ones the narrowest floats that the chip multiplies fast."""
     if not holds_integers(layout):
         in_pairs = layout == torch.bfloat16 and chip.pairs_bfloat16
         return InputFormat(dtype=torch.bfloat16 if in_pairs else torch.float32)
     dot = dot_for(layout, chip)
     return InputFormat(
         dtype=torch.int8,
-        terms=2 if precise else 1,
         run=layout.run,
         centre=dot.centre if dot.starts_per_lane else 0,
         starts_per_lane=dot.starts_per_lane,
@@ -83,31 +77,27 @@ def rounder(inputs: InputFormat, chip: Chip) -> int:
     def emit(code: Code, row: Value, units: Value, records: Value, stride: Value) -> None:
         with code.loop(units) as unit:
             values = code.read(code.past(row, unit, _WORD * UNIT), F32, UNIT)
-            record = code.past(records, unit, stride)
-            for term in range(inputs.terms):
-                values = _emit_term(code, inputs, values, code.past(record, term, inputs.term_bytes))
+            _emit_record(code, inputs, values, code.past(records, unit, stride))
 
     return Routine(chip, "pipi", emit).address()
 
 
-def _emit_term(code: Code, inputs: InputFormat, values: Value, term: Value) -> Value:
-    """Writes a term, and gives what it leaves over."""
-    # Sizes sort as their bits do, with NaN on top. So the scale is not finite if any value is not, and nor is any result.
+def _emit_record(code: Code, inputs: InputFormat, values: Value, record: Value) -> None:
+    # Sizes sort as their bits do, with NaN on top. So a value that is not finite reaches the scale, and each result.
     sizes = code.each("and_", code.bitcast(values, like(values, I32)), 0x7FFFFFFF)
     peak = code.bitcast(code.named("llvm.umax.i32", I32, code.reduced("umax", sizes), I32(_LEAST_PEAK_BITS)), F32)
     scale = code.fmul(peak, F32(1 / HIGHEST_INPUT))
     inverse = code.fdiv(F32(HIGHEST_INPUT), peak)
     shifted = code.each("fadd", code.fmul(values, code.splat(inverse, UNIT)), _ROUNDER)
     levels = code.each("sub", code.bitcast(shifted, sizes.type), _ROUNDER_BITS)
-    code.write(term, code.trunc(levels, like(levels, I8)))
-    code.write(code.past(term, SCALE_OFFSET), scale)
+    code.write(record, code.trunc(levels, like(levels, I8)))
+    code.write(code.past(record, SCALE_OFFSET), scale)
     for run in range(inputs.runs):
         own = code.lanes(levels, range(run * inputs.run, (run + 1) * inputs.run))
         if inputs.centre:
-            code.write(code.past(term, inputs.start_offset(run)), _starts(code, inputs, own))
+            code.write(code.past(record, inputs.start_offset(run)), _starts(code, inputs, own))
         if inputs.sums:
-            code.write(code.past(term, inputs.sum_offset(run)), code.sitofp(code.reduced("add", own), F32))
-    return code.fsub(values, code.fmul(code.floats(levels), code.splat(scale, UNIT)))
+            code.write(code.past(record, inputs.sum_offset(run)), code.sitofp(code.reduced("add", own), F32))
 
 
 def _starts(code: Code, inputs: InputFormat, levels: Value) -> Value:

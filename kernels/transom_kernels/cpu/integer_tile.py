@@ -114,15 +114,11 @@ class _Tile:
         weights = [self._unpacked(strip) for strip in strips]
         with self.each_row() as row:
             record = code.past(records, row, inputs.record_bytes)
-            addresses = [self.sums(sweep, row, strip) for strip in range(self.strips)]
-            totals = [code.read(address, F32, self.lanes) for address in addresses]
-            for index in range(inputs.terms):
-                term = code.past(record, index, inputs.term_bytes)
-                products = self._products(weights, term)
-                scale = self._broadcast(term, SCALE_OFFSET, F32)
-                totals = [code.multiply_add(own, scale, total) for own, total in zip(products, totals, strict=True)]
-            for address, total in zip(addresses, totals, strict=True):
-                code.write(address, total)
+            products = self._products(weights, record)
+            scale = self._broadcast(record, SCALE_OFFSET, F32)
+            for strip, product in enumerate(products):
+                address = self.sums(sweep, row, strip)
+                code.write(address, code.multiply_add(product, scale, code.read(address, F32, self.lanes)))
 
     def _prefetch(self, strip: Strip) -> None:
         """The strips of a panel share the work, and spread its headers evenly over its units."""
@@ -148,33 +144,33 @@ class _Tile:
             runs.append(_Run(quads[run * each : (run + 1) * each], scales, offsets))
         return runs
 
-    def _products(self, weights: list[list[_Run]], term: Value) -> list[Value]:
-        """For each strip, its weights times a term's levels."""
+    def _products(self, weights: list[list[_Run]], record: Value) -> list[Value]:
+        """For each strip, its weights times a record's levels."""
         code = self._code
         products: list[Value] = [None] * self.strips
         for run in range(self._inputs.runs):
             own = [strip[run] for strip in weights]
-            for strip, sums in enumerate(self._integer_sums(own, term, run)):
+            for strip, sums in enumerate(self._integer_sums(own, record, run)):
                 product = products[strip]
                 scales = own[strip].scales
                 product = code.fmul(sums, scales) if product is None else code.multiply_add(sums, scales, product)
                 if self._inputs.sums:
-                    levels = self._broadcast(term, self._inputs.sum_offset(run), F32)
+                    levels = self._broadcast(record, self._inputs.sum_offset(run), F32)
                     product = code.multiply_add(code.fneg(own[strip].offsets), levels, product)
                 products[strip] = product
         return products
 
-    def _integer_sums(self, weights: list[_Run], term: Value, run: int) -> list[Value]:
+    def _integer_sums(self, weights: list[_Run], record: Value, run: int) -> list[Value]:
         """For each strip, as floats."""
         code = self._code
         inputs = self._inputs
-        start = self._broadcast(term, inputs.start_offset(run), I32) if inputs.centre else filled(I32, self.lanes, 0)
+        start = self._broadcast(record, inputs.start_offset(run), I32) if inputs.centre else filled(I32, self.lanes, 0)
         sums = [start] * self.strips
         for quad in range(inputs.run // QUAD):
-            levels = self._broadcast(term, run * inputs.run + quad * QUAD, I32)
+            levels = self._broadcast(record, run * inputs.run + quad * QUAD, I32)
             for strip, own in enumerate(weights):
                 sums[strip] = self._dot.add(code, sums[strip], own.quads[quad], levels)
         return [code.floats(self._dot.total(code, own)) for own in sums]
 
-    def _broadcast(self, term: Value, offset: int, element: Value) -> Value:
-        return self._code.splat(self._code.read(self._code.past(term, offset), element), self.lanes)
+    def _broadcast(self, record: Value, offset: int, element: Value) -> Value:
+        return self._code.splat(self._code.read(self._code.past(record, offset), element), self.lanes)

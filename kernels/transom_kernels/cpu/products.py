@@ -90,7 +90,8 @@ def round_inputs(x: Array, recipe: Array) -> Array:
     sources = np.empty(len(x), np.int64)
     for row in range(len(x)):
         sources[row] = row
-    return _rounded(x, sources, recipe)
+    rounded: Array = _rounded(x, sources, recipe)
+    return rounded
 
 
 @serial
