@@ -53,8 +53,8 @@ class Machine:
         """Tokens a second, if a step only read the weights once, or only multiplied by them."""
         if job.reply == 1:
             last_layer = spec.layer_parameters(len(spec.layers) - 1)  # most of it is needed for one token alone
-            return self.multiply_adds / (spec.block_parameters - last_layer)
-        arithmetic = self.multiply_adds / (spec.block_parameters + spec.table_parameters)
+            return self.multiply_adds / (spec.active_layer_parameters - last_layer)
+        arithmetic = self.multiply_adds / (spec.active_layer_parameters + spec.table_parameters)
         return min(arithmetic, job.streams * self.bytes_per_second / file_bytes)
 
 

@@ -28,3 +28,10 @@ def rounded_to_int8(x):
     peaks = groups.abs().amax(dim=-1, keepdim=True).clamp(min=2.0**-100)
     levels = (groups * torch.full_like(peaks, 127).div(peaks)).round()
     return (levels * peaks / 127).flatten(-2)[..., :width]
+
+
+def like_a_gpu(name="cpu"):
+    """Its steps overlap, and are padded to a few sizes."""
+    backend = make_backend(name)
+    backend.asynchronous, backend.replay_sizes, backend.recordings_kept = True, (2, 5, 8), None
+    return backend

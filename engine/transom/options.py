@@ -68,7 +68,8 @@ class Options:
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            value, choices = getattr(self, field.name), field.metadata["choices"]
+            value = getattr(self, field.name)
+            choices = field.metadata["choices"]
             try:
                 if choices and value is not None and value not in choices:
                     raise ValueError(f"{value!r} is not one of {', '.join(choices)}")
@@ -79,6 +80,8 @@ class Options:
 
 @dataclass
 class EngineOptions(Options):
+    """How to load and run one model."""
+
     revision: str | None = option(None, "branch, tag or commit of a hub model")
     chat_template: str | None = option(None, "a Jinja file to use in place of the model's template")
     default_chat_template_kwargs: dict[str, Any] | None = option(None, "template variables, as JSON", json_object)

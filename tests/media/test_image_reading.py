@@ -13,9 +13,10 @@ import pytest
 import tiny_vision
 from tiny_vision import KINDS, data_url, file_of, photo, reference_inputs, user
 
-from transom.errors import RequestError, StartupError
+from transom.errors import RequestError, StartupError, TooLargeError
+from transom.frontend.claims import Claim, MemoryBudget
 from transom.frontend.media.reader import open_image_reader
-from transom.runner.encoders.tower import largest_image_tokens
+from transom.loading.vision import describe_vision
 
 PAN_AND_SCAN = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 20}
 
@@ -45,7 +46,7 @@ def check_expansion(folder, kind, settings):
     images = reader.locate(token_ids, pictures)
     kinds = expected["token_type_ids" if kind == "gemma3" else "mm_token_type_ids"][0]
     assert [at for image in images for at in range(image.start, image.stop)] == kinds.nonzero()[:, 0].tolist()
-    largest = largest_image_tokens(*tiny_vision.opened(folder, mm_processor_kwargs=settings))
+    largest = describe_vision(*tiny_vision.opened(folder, mm_processor_kwargs=settings)).most_tokens
     assert max(image.length for image in images) == largest
     return images
 
@@ -194,6 +195,25 @@ def test_models_without_images_say_why(vision_folder, tiny_folder):
     }
     for words, model in cases.items():
         reader = open_image_reader(*model)
-        assert (reader.accepts_images, reader.read([]), largest_image_tokens(*model)) == (False, [], 0)
+        assert (reader.accepts_images, reader.read([]), describe_vision(*model)) == (False, [], None)
         with pytest.raises(RequestError, match=words):
             reader.read([data_url(photo(0))])
+
+
+def test_the_largest_image_is_read_within_its_claim(reader):
+    """The worker's memory is limited to what it claims, so this fails if the image is ever copied whole."""
+    largest = PIL.Image.new("RGBA", (8192, 8192))
+    largest.paste((200, 0, 0, 255), (0, 0, 8192, 4096))
+    claim = Claim(budget := MemoryBudget(600 << 20))
+    (picture,) = reader.read([data_url(file_of(largest, compress_level=1))], claim)
+    pixels = picture.views[0].encoder_inputs["pixels"]
+    assert (pixels[0, 0].tolist(), pixels[-1, -1].tolist()) == ([200, 0, 0], [255, 255, 255])
+    assert 2 * pixels.nbytes < budget.held < 3 * pixels.nbytes
+
+
+def test_images_are_claimed_at_their_size_in_the_engine(reader):
+    one_pixel, budget = data_url(photo(0, (1, 1))), MemoryBudget()
+    reader.read([one_pixel] * 4, Claim(budget))
+    assert budget.held > 4 * 2 * 96 * 96 * 3
+    with pytest.raises(TooLargeError, match="max-request-memory-bytes"):
+        reader.read([one_pixel], Claim(MemoryBudget(1 << 20)))
