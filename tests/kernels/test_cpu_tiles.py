@@ -28,8 +28,8 @@ CHIPS = {
     "avx512": Chip(triple=X86, name="skylake-avx512", features=AVX512),
     "avx512_vnni": Chip(triple=X86, name="cascadelake", features=AVX512 + ",+avx512vnni"),
     "zen4": Chip(triple=X86, name="znver4", features=AVX512 + ",+avx512vnni,+avx512bf16,+sse4a"),
-    "neon": Chip(triple=ARM, name="generic", features="+neon"),
-    "sdot": Chip(triple=ARM, name="generic", features="+neon,+dotprod"),
+    "neon": Chip(triple=ARM, name="generic", features=""),
+    "sdot": Chip(triple=ARM, name="generic", features="+dotprod"),
 }
 INTEGER_FORMATS = {name: form for name, form in FORMATS.items() if not form.floating}
 INTEGER_FORMATS |= {

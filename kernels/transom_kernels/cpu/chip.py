@@ -1,9 +1,15 @@
 """The processor that code is generated for."""
 
+import ctypes
+import platform
+import sys
 from dataclasses import dataclass
 
 import llvmlite.binding as llvm
 from numba import config
+
+_AT_HWCAP = 16
+_HWCAP_ASIMDDP = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,9 +44,23 @@ class Chip:
         return 8 if self.has("avx2") else 4
 
 
+def _has_sdot() -> bool:
+    if platform.machine() == "arm64":  # a Mac, all of which do
+        return True
+    if (sys.platform, platform.machine()) != ("linux", "aarch64"):
+        return False
+    return bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP)) & _HWCAP_ASIMDDP)
+
+
+def _host_features() -> str:
+    """LLVM's list leaves out Arm's dot product, so the system is asked about that."""
+    listed = str(llvm.get_host_cpu_features().flatten())
+    return f"{listed},+neon,+dotprod".lstrip(",") if _has_sdot() else listed
+
+
 # numba's settings can stand an older chip in for this one.
 HOST = Chip(
     triple=llvm.get_process_triple(),
     name=config.CPU_NAME or llvm.get_host_cpu_name(),
-    features=llvm.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES,
+    features=_host_features() if config.CPU_FEATURES is None else config.CPU_FEATURES,
 )
