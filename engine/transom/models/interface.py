@@ -11,8 +11,8 @@ from transom.description.shard import Shard
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from transom_kernels.paging import LayerPages, PagedRows
     from transom_kernels.backend import Backend
+    from transom_kernels.paging import LayerPages, PagedRows
     from transom_kernels.weights import Matrix, SideBySide
 
 
