@@ -116,8 +116,8 @@ class _Tile:
             record = code.past(records, row, inputs.record_bytes)
             products = self._products(weights, record)
             scale = self._broadcast(record, SCALE_OFFSET, F32)
-            for strip, product in enumerate(products):
-                address = self.sums(sweep, row, strip)
+            for index, product in enumerate(products):
+                address = self.sums(sweep, row, index)
                 code.write(address, code.multiply_add(product, scale, code.read(address, F32, self.lanes)))
 
     def _prefetch(self, strip: Strip) -> None:
