@@ -5,6 +5,7 @@ from pathlib import Path
 from unittest import mock
 
 import gguf
+import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -112,8 +113,9 @@ def test_any_part_of_a_split_file_may_be_named(load, gemma2, tmp_path):
 def test_a_hub_quant_is_all_parts_of_the_model_and_nothing_beside_it(quant, wanted):
     companions = ["mmproj-F16.gguf", "mmproj-BF16.gguf", "mtp-Q8_0.gguf", "MTP/g-Q8_0.gguf", "assistant.Q8_0.gguf"]
     names = [*companions, "gemma-4-it-Q8_0.gguf", *(f"F16/gemma-4-it-F16-0000{n}-of-00002.gguf" for n in (2, 1))]
+    info = huggingface_hub.ModelInfo(id="org/gemma-4-it", siblings=[{"rfilename": name} for name in names])
     with (
-        mock.patch("huggingface_hub.list_repo_files", return_value=names),
+        mock.patch("huggingface_hub.model_info", return_value=info),
         mock.patch("huggingface_hub.hf_hub_download", side_effect=lambda _, name, revision: name) as download,
     ):
         if wanted:
