@@ -22,10 +22,15 @@ from transom.frontend.sandbox.usage import data_bytes
 _STACK_BYTES = 4 << 20
 # A job that blocks uses no processor time, so it is also ended after this many one-second waits.
 _MOST_WAITS = 120
+# A job that may run for long gives way to the engine, and still gets a quarter of a core that the two share.
+_LONG_SECONDS = 1
+_LONG_NICENESS = 5
 
 
 def _confine(limits: Limits) -> None:
     signal.setitimer(signal.ITIMER_PROF, limits.seconds)  # its signal kills, even inside native code
+    if limits.seconds > _LONG_SECONDS:
+        os.nice(_LONG_NICENESS)
     wanted = {
         resource.RLIMIT_DATA: data_bytes() + limits.nbytes,
         resource.RLIMIT_STACK: _STACK_BYTES,
