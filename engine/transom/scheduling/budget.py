@@ -8,6 +8,7 @@ from transom.scheduling.sequence import SequenceState
 
 _TARGET_SECONDS = 0.3
 _FEWEST_PROMPT_TOKENS = 32  # with fewer, a step's time goes on reading weights, and shrinking it gains nothing
+_SCORING_PER_LOGIT = 1500  # the multiply-adds that take as long as normalising and ranking one logit
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Costs:
 
     per_visible_token: float = 0
     per_logit_row: float = 0
+    per_scored_row: float = 0  # beside its logits
 
     @classmethod
     def of(cls, spec: ModelSpec) -> "Costs":
@@ -24,12 +26,17 @@ class Costs:
         attention = sum(layer.query_heads * (layer.kv.key_width + layer.kv.value_width) for layer in unbounded)
         prefill = sum(map(spec.layer_parameters, owners))
         after = spec.table_parameters + spec.active_layer_parameters - prefill
-        return cls(per_visible_token=attention / prefill, per_logit_row=after / prefill)
+        return cls(
+            per_visible_token=attention / prefill,
+            per_logit_row=after / prefill,
+            per_scored_row=spec.vocab_size * _SCORING_PER_LOGIT / prefill,
+        )
 
     def per_token(self, sequence: SequenceState) -> float:
         cost = 1 + sequence.next_position * self.per_visible_token
-        needs_logits = sequence.uncomputed == 1 or sequence.scoring
-        return cost + self.per_logit_row if needs_logits else cost
+        if sequence.scoring:
+            return cost + self.per_logit_row + self.per_scored_row
+        return cost + self.per_logit_row if sequence.uncomputed == 1 else cost
 
 
 class StepBudget:
@@ -70,4 +77,5 @@ class StepSizer:
         if rows < _FEWEST_PROMPT_TOKENS:  # too small to say anything about speed
             return
         rate = work / seconds
-        self._work_per_second = (rate + (self._work_per_second or rate)) / 2
+        mean = (rate + (self._work_per_second or rate)) / 2
+        self._work_per_second = min(rate, mean)  # a slowdown is believed at once, since streams are waiting
