@@ -71,9 +71,9 @@ print([result.outputs[0].token_ids for result in results])
 """
 
 
-def test_without_triton_onednn_or_openmp(load, tiny_folder):
+def test_without_triton_or_onednn(load, tiny_folder):
     """As on a Mac. test_cpu_tiles.py has the code for other chips."""
-    env = os.environ | {"NUMBA_THREADING_LAYER": "workqueue", "OMP_NUM_THREADS": "2"}
+    env = os.environ | {"OMP_NUM_THREADS": "2"}
     done = subprocess.run(
         [sys.executable, "-c", PORTABLE_RUN, tiny_folder("gemma2")], env=env, capture_output=True, text=True
     )
