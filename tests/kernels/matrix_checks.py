@@ -3,7 +3,6 @@
 import torch
 from comparing import REFERENCE, Checks, assert_close, plain, random_input
 
-from transom_kernels.cpu.backend import CpuBackend
 from transom_kernels.geometry import ceil_div
 from transom_kernels.quantised import FP8, INT8, Format, Quantised, dense
 
@@ -58,7 +57,7 @@ def exact_input(backend, rows, inputs):
 
 def whole_numbers(backend, rows, inputs):
     """Rows that stay exact where a back end scales them: each 32 inputs to int8 on a CPU, and a row to fp8 on a GPU."""
-    if isinstance(backend, CpuBackend):
+    if type(backend).__name__ == "CpuBackend":  # not imported, since a GPU's machine may lack numba
         x = torch.randint(-127, 128, (rows, inputs))
         x[:, ::32] = 127
         return x / 2 ** torch.randint(4, 8, (rows, ceil_div(inputs, 32))).repeat_interleave(32, dim=1)[:, :inputs]
