@@ -20,6 +20,7 @@ from transom.protocol.events import Event
 from transom_server.api.chat import ChatBody, _ChatReply
 from transom_server.api.messages import MessagesBody, _MessagesReply
 from transom_server.api.responses import ResponsesBody, _ResponsesReply
+from transom_server.record import Work
 
 ASK = [user("Tide?")]
 TOOLS = [tool("f"), tool("g")]
@@ -78,8 +79,7 @@ def outputs(prepared, turn, pieces, last="stop", **params):
 def sent(reply_class, body, pieces):
     """The unstreamed body, and the events of the stream."""
     service = SimpleNamespace(model_name="m", off_loop=None, encoder=SimpleNamespace(tokenizer=None))
-    counts = dict.fromkeys(("prompt_tokens", "cached_tokens", "generated_tokens", "reasoning_tokens"), 1)
-    generation = SimpleNamespace(**counts)
+    generation = SimpleNamespace(work=Work(prompt_tokens=1, sequences=1, generated_tokens=1), reasoning_tokens=1)
     unstreamed = reply_class(service, body, generation)
     for piece in pieces:
         unstreamed.collect(0, piece)

@@ -1,13 +1,16 @@
 """Decides which of a chunk's samples count, and whether one ends its request."""
 
 import dataclasses
+from typing import TYPE_CHECKING
 
-from transom.engine.constraints.constraint import Constraint
 from transom.protocol.events import FinishReason
 from transom.scheduling.step import Chunk, ChunkResult
 
+if TYPE_CHECKING:  # llguidance is loaded with the first grammar
+    from transom.engine.constraints.constraint import Constraint
 
-def verify(chunk: Chunk, sampled: ChunkResult, constraint: Constraint | None) -> ChunkResult:
+
+def verify(chunk: Chunk, sampled: ChunkResult, constraint: "Constraint | None") -> ChunkResult:
     """A sample after the first counts only if the draft before it was the very token that was sampled there.
 
     `sampled` has a sample for each row up to any that failed. The constraint takes the tokens that count.
