@@ -11,10 +11,10 @@ import subprocess
 import sys
 
 from PIL import Image
-from servers import COMMAND, TRANSOM, running
+from servers import COMMAND, NO_DRAFTS, TRANSOM, running
 
 # A model with random weights repeats itself, which drafts would turn into a speed that no real model has.
-_SERVER = ["gemma-3-270m", "--load-format", "dummy", "--kv-cache-memory-bytes", "512MiB", "--spec-method", "none"]
+_SERVER = ["gemma-3-270m", "--load-format", "dummy", "--kv-cache-memory-bytes", "512MiB", *NO_DRAFTS]
 _LOAD = ["--concurrency", "4", "--num-prompts", "40", "--input-len", "3000", "--output-len", "300"]
 _PICTURE_COLOURS = 128
 

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from servers import TRANSOM, running, wait_for_quiet
+from servers import NO_DRAFTS, TRANSOM, running, wait_for_quiet
 from workloads import Client, connected, prose_tokens
 
 from transom.system.host import usable_cores
@@ -60,7 +60,7 @@ def main() -> None:
     )
     arguments = parser.parse_args()
 
-    commands = {"Transom": [*TRANSOM, arguments.model, "--spec-method", "none"]}
+    commands = {"Transom": [*TRANSOM, arguments.model, *NO_DRAFTS]}
     if arguments.llama_server:
         flags = ["-m", arguments.model, "-t", str(usable_cores()), "-c", "8192", "-fa", "on"]
         commands["llama-server"] = [str(arguments.llama_server), *flags]

@@ -89,7 +89,6 @@ _LEAST_MATCHER_BYTES = 128 << 10
 
 
 def _warm_up() -> None:
-
     _build('{"json_object": true}', None)
 
 
